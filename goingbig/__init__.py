@@ -1,0 +1,1 @@
+"""goingbig: what you can train on the accelerators you have, with proof."""

@@ -1,0 +1,1 @@
+"""The `plan` and `sweep` command lines."""

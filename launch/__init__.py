@@ -1,0 +1,1 @@
+"""Internal: one job in, one result out."""

@@ -1,0 +1,54 @@
+"""Where a trial's files live."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from launch.trial import RankReport, Request, Result
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, never half of either."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class TrialFolder:
+    path: Path
+
+    @property
+    def log(self) -> Path:
+        """Standard output and error of all ranks."""
+        return self.path / "output.log"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint"
+
+    def write_request(self, request: Request) -> None:
+        write_atomically(self.path / "request.json", request.model_dump_json(indent=1))
+
+    def request(self) -> Request:
+        return Request.model_validate_json((self.path / "request.json").read_bytes())
+
+    def write_report(self, report: RankReport) -> None:
+        write_atomically(self.path / "ranks" / f"{report.rank}.json", report.model_dump_json())
+
+    def reports(self) -> list[RankReport]:
+        paths = sorted(self.path.glob("ranks/[0-9]*.json"), key=lambda path: int(path.stem))
+        return [RankReport.model_validate_json(path.read_bytes()) for path in paths]
+
+    def write_result(self, result: Result) -> None:
+        write_atomically(self.path / "result.json", result.model_dump_json(indent=1))
+
+    def result(self) -> Result | None:
+        path = self.path / "result.json"
+        return Result.model_validate_json(path.read_bytes()) if path.exists() else None

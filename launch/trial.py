@@ -1,0 +1,123 @@
+"""What a trial is asked to do, what its ranks report, and what it comes to.
+
+All three are stored as JSON in the trial's folder, so a new field needs a default.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator
+
+from planner import flags
+from planner.estimate import Evidence
+from planner.hardware import Cluster
+from planner.job import Job
+
+Outcome = Literal[
+    "passed",
+    "device-oom",
+    "host-oom",
+    "invalid",
+    "diverged",
+    "checkpoint-failed",
+    "timeout",
+    "infrastructure",
+    "crashed",
+    "cancelled",
+    "running",
+]
+Phase = Literal["start", "build", "train", "evaluate", "save", "load", "resume"]
+DeviceName = Literal["cuda", "neuron", "cpu", "virtual"]
+
+EVIDENCE: dict[DeviceName, Evidence] = {
+    "cuda": "device",
+    "neuron": "device",
+    "cpu": "cpu",
+    "virtual": "traced",
+}
+
+
+def _dump_job(job: Job) -> dict[str, Any]:
+    return {"family": job.family, "stack": job.stack, "gpus": job.gpus, "args": flags.to_args(job)}
+
+
+def _load_job(stored: Job | dict[str, Any]) -> Job:
+    if isinstance(stored, Job):
+        return stored
+    own = {name: stored[name] for name in ("family", "stack", "gpus")}
+    return flags.make_job(flags.parse(stored["args"]) | own)
+
+
+StoredJob = Annotated[Job, PlainValidator(_load_job), PlainSerializer(_dump_job)]
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+
+class Request(Stored):
+    """One trial to run."""
+
+    job: StoredJob
+    cluster: Cluster  # its `budget_mib` is enforced on every rank
+    device: DeviceName
+    workload: Literal["gpt", "bert", "finetune", "command"] = "gpt"
+    options: dict[str, Any] = {}  # the workload's own
+    steps: int = 3  # optimizer steps that must be applied before the save
+    train_samples: int | None = None  # a longer run: this many samples, at the full global batch
+    timed: bool = False  # use the full global batch, and time the steps after a warm-up
+    seed: int = 1234
+    timeout_s: float = 1800  # of running, not of queueing
+
+
+class Allocation(Stored):
+    """The allocation that failed."""
+
+    requested_mib: float
+    allocated_mib: float  # already held, so the job needs at least the sum
+
+
+class RankReport(Stored):
+    """One rank's account of itself, rewritten at every phase and step."""
+
+    rank: int
+    stage: int = 0
+    phase: Phase = "start"
+    outcome: Outcome = "running"
+    reason: str = ""
+    updated_at: float = 0.0  # seconds since the epoch: the earliest failure is the cause
+    parameters: int | None = None
+    optimizer_steps: int | None = None  # applied ones
+    skipped_steps: int = 0
+    losses: list[float] = []
+    step_ms: list[float] = []  # after the warm-up, and only of steps at the full global batch
+    metrics: dict[str, float] = {}  # such as eval_loss and eval_accuracy
+    resident_mib: float | None = None
+    peak_allocated_mib: dict[Phase, float] = {}
+    estimated_phases: list[Phase] = []  # those whose peak was not observed
+    peak_reserved_mib: float | None = None
+    device_mib: float | None = None  # all that the process held, by NVML on a GPU
+    failed_allocation: Allocation | None = None
+    largest_tensors_mib: dict[str, float] = {}  # alive at the peak
+    software: dict[str, str] = {}  # versions, the card, and the attention and Adam that ran
+    notes: list[str] = []
+
+
+class Result(Stored):
+    """What a trial came to."""
+
+    outcome: Outcome
+    evidence: Evidence
+    reason: str = ""
+    rank: int | None = None  # where the failure began
+    phase: Phase | None = None
+    lines: list[str] = []  # from the log, showing the failure
+    measured_peak_mib: float | None = None  # allocated, over all ranks and phases
+    failed_allocation: Allocation | None = None
+    optimizer_steps: int | None = None
+    step_ms: float | None = None
+    metrics: dict[str, float] = {}
+    checkpoint: str | None = None  # relative to the trial's folder, or a URI
+    seconds: float = 0.0
+    ranks: list[RankReport] = []

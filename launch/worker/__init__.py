@@ -1,0 +1,1 @@
+"""The program that runs on every rank. Only this package imports torch."""

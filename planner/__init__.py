@@ -1,0 +1,1 @@
+"""Internal: what fits, and how fast, in NumPy."""

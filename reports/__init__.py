@@ -1,0 +1,1 @@
+"""Internal: trials in, leaderboard out."""

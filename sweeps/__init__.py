@@ -1,0 +1,1 @@
+"""Internal: which job to try next."""
