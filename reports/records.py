@@ -64,3 +64,4 @@ class SweepRecord:
     reference: Reference | None = None
     environment: dict[str, str] = field(default_factory=dict)  # versions and hardware
     sweep_file: str = ""  # its text, without the values of `env`
+    secrets: tuple[str, ...] = field(default=(), repr=False)  # to hide, such as those values

@@ -1,0 +1,34 @@
+"""A sweep's trials as rows: for CSV, for pandas and for the page."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from reports.records import SweepRecord
+from reports.redact import Redactor
+from reports.spreadsheet import csv_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FIRST_COLUMNS = ("number", "role", "outcome", "reason", "evidence", "parameters")
+
+
+def to_rows(sweep: SweepRecord) -> list[dict[str, Any]]:
+    """Each trial's JSON, with its scores and metrics as further columns."""
+    redact = Redactor(sweep.secrets)
+    return [
+        redact({**trial.to_json(), **trial.result.metrics, **trial.scores})
+        | {"parameters": trial.parameters}
+        for trial in sweep.trials
+    ]
+
+
+def to_csv(sweep: SweepRecord) -> str:
+    return csv_text(to_rows(sweep), FIRST_COLUMNS)
+
+
+def to_frame(sweep: SweepRecord) -> pd.DataFrame:
+    import pandas as pd
+
+    return pd.DataFrame(to_rows(sweep) or {name: [] for name in FIRST_COLUMNS})
