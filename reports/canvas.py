@@ -46,7 +46,7 @@ class Plot:
 
 
 def render(draw: Callable[[Axes], object]) -> Markup:
-    """What `draw` puts on one pair of axes. The margins are fixed: fitting them doubles the time."""
+    """What `draw` puts on a pair of axes. The margins are fixed: fitting them doubles the time."""
     with rc_context(_STYLE):
         figure = Figure(figsize=(5.0, 3.3))
         draw(figure.add_axes((0.135, 0.145, 0.845, 0.83)))
