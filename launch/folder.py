@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from launch.trial import RankReport, Request, Result
+from launch.trial import Ending, RankReport, Request, Result
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -46,9 +47,24 @@ class TrialFolder:
         paths = sorted(self.path.glob("ranks/[0-9]*.json"), key=lambda path: int(path.stem))
         return [RankReport.model_validate_json(path.read_bytes()) for path in paths]
 
+    def write_ending(self, ending: Ending) -> None:
+        write_atomically(self.path / "nodes" / f"{ending.node}.json", ending.model_dump_json())
+
+    def endings(self) -> list[Ending]:
+        paths = sorted(self.path.glob("nodes/[0-9]*.json"), key=lambda path: int(path.stem))
+        return [Ending.model_validate_json(path.read_bytes()) for path in paths]
+
     def write_result(self, result: Result) -> None:
         write_atomically(self.path / "result.json", result.model_dump_json(indent=1))
 
     def result(self) -> Result | None:
         path = self.path / "result.json"
         return Result.model_validate_json(path.read_bytes()) if path.exists() else None
+
+    def clear(self) -> None:
+        """Remove what an earlier attempt left, so that none of it passes for the next one's."""
+        for folder in (self.path / "ranks", self.path / "nodes", self.checkpoint):
+            shutil.rmtree(folder, ignore_errors=True)
+        (self.path / "result.json").unlink(missing_ok=True)
+        if self.log.exists():
+            self.log.replace(self.path / "previous.log")

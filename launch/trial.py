@@ -1,6 +1,6 @@
 """What a trial is asked to do, what its ranks report, and what it comes to.
 
-All three are stored as JSON in the trial's folder, so a new field needs a default.
+All are stored as JSON in the trial's folder, so a new field needs a default.
 """
 
 from __future__ import annotations
@@ -102,6 +102,18 @@ class RankReport(Stored):
     largest_tensors_mib: dict[str, float] = {}  # alive at the peak
     software: dict[str, str] = {}  # versions, the card, and the attention and Adam that ran
     notes: list[str] = []
+
+
+class Ending(Stored):
+    """How the trial ended on one node, as its supervisor or its scheduler saw it."""
+
+    node: int = 0
+    exit_code: int | None = None  # negative for a signal; None if it had to be stopped
+    outcome: Outcome | None = None  # if it was stopped from outside, such as by its time limit
+    reason: str = ""
+    killed_ranks: list[int] = []  # by us, so their signal is no evidence of anything
+    frozen_ranks: list[int] = []  # found stopped by a signal
+    seconds: float = 0.0
 
 
 class Result(Stored):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from typing import Literal, Protocol
 
 from launch.folder import TrialFolder
-from launch.trial import Result
+from launch.trial import Request, Result
 
 State = Literal["queued", "running", "ended"]
 
@@ -14,6 +15,15 @@ State = Literal["queued", "running", "ended"]
 class Executor(Protocol):
     poll_seconds: float
     """How long to wait between polls."""
+
+    paid: bool
+    """Whether every job is billed, so that the user must agree to the cost first."""
+
+    def slots(self, request: Request) -> int:
+        """How many trials of this size may run at once: at least one."""
+
+    def instance_hours(self, request: Request) -> float:
+        """The most machine time that this trial can take before it is stopped."""
 
     def describe(self, trial: TrialFolder) -> str:
         """The exact command, script or request that `submit` would use. Needs no credentials."""
@@ -35,3 +45,15 @@ class Executor(Protocol):
 
     def collect(self, trial: TrialFolder) -> Result:
         """Bring an ended trial's log and reports into its folder, and store and give its result."""
+
+
+def run_to_end(executor: Executor, trial: TrialFolder) -> Result:
+    """Run the trial whose request is in the folder. Ctrl-C, or any error, cancels it."""
+    try:
+        executor.submit(trial)
+        while executor.poll(trial) != "ended":
+            time.sleep(executor.poll_seconds)
+    except BaseException:
+        executor.cancel(trial)
+        raise
+    return executor.collect(trial)

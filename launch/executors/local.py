@@ -1,0 +1,176 @@
+"""Trials on this machine, side by side where it has the devices."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import subprocess
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from launch import devices, processes, ranks
+from launch.diagnosis import diagnose, log
+from launch.executors.base import State
+from launch.executors.config import LocalConfig
+from launch.folder import TrialFolder, write_atomically
+from launch.trial import Ending, Request, Result, Stored
+from planner.errors import InputError
+
+SUPERVISOR = "launch.supervisor"
+
+
+class Submission(Stored):
+    """Written before the trial starts, so that no trial ever runs unrecorded."""
+
+    token: str
+    folder: str
+    devices: list[str]
+
+
+@dataclass
+class Run:
+    supervisor: psutil.Process | None = None  # None while it waits for devices
+    devices: list[str] = field(default_factory=list)
+
+
+class LocalExecutor:
+    poll_seconds = 0.2
+    paid = False
+
+    def __init__(self, config: LocalConfig | None = None) -> None:
+        self.config = config or LocalConfig()
+        self._runs: dict[Path, Run] = {}
+
+    def slots(self, request: Request) -> int:
+        if self.config.port:
+            return 1
+        if request.device in devices.VARIABLES:
+            room = len(self._visible(request)) // request.job.gpus
+        else:
+            room = ranks.cores() // (1 if request.device == "virtual" else request.job.gpus)
+        return max(1, min(room, self.config.max_jobs or room))
+
+    def instance_hours(self, request: Request) -> float:
+        return request.timeout_s / 3600
+
+    def describe(self, trial: TrialFolder) -> str:
+        node = ranks.Node(port=self.config.port or ranks.free_port())
+        return shlex.join(ranks.command(trial, node))
+
+    def submit(self, trial: TrialFolder) -> None:
+        _end_processes(trial)
+        trial.clear()
+        self._runs[trial.path] = Run()
+        self._start_if_there_is_room(trial)
+
+    def reattach(self, trial: TrialFolder) -> bool:
+        submission = _submission(trial)
+        if submission is None:
+            return False
+        supervisor = next(filter(_is_supervisor, _processes(trial)), None)
+        # The ranks of a trial that was moved still write to its old place.
+        if supervisor and submission.folder == str(trial.path.resolve()):
+            self._runs[trial.path] = Run(supervisor, submission.devices)
+            return True
+        _end_processes(trial)
+        return bool(trial.endings())
+
+    def poll(self, trial: TrialFolder) -> State:
+        run = self._runs.get(trial.path)
+        if run is None:
+            return "ended"
+        if run.supervisor is None:
+            return self._start_if_there_is_room(trial)
+        if processes.alive(run.supervisor):
+            return "running"
+        self._finish(trial, Ending(outcome="infrastructure", reason="Its supervisor died."))
+        return "ended"
+
+    def logs(self, trial: TrialFolder) -> Iterator[str]:
+        return log.lines(trial.log)
+
+    def cancel(self, trial: TrialFolder) -> None:
+        self._finish(trial, Ending(outcome="cancelled", reason="It was cancelled."))
+
+    def collect(self, trial: TrialFolder) -> Result:
+        result = diagnose(trial)
+        trial.write_result(result)
+        return result
+
+    def _finish(self, trial: TrialFolder, otherwise: Ending) -> None:
+        """End what is left of the trial, and say how it ended unless its supervisor has."""
+        _end_processes(trial)
+        self._runs.pop(trial.path, None)
+        if not trial.endings():
+            trial.write_ending(otherwise)
+
+    def _visible(self, request: Request) -> list[str]:
+        names = devices.visible(request, os.environ | self.config.env)
+        if len(names) < request.job.gpus:
+            raise InputError(
+                f"The job needs {request.job.gpus} {request.device} devices, but this machine "
+                f"shows {len(names)}. Check {devices.VARIABLES[request.device]}, lower --gpus, "
+                "or use --device virtual."
+            )
+        return names
+
+    def _start_if_there_is_room(self, trial: TrialFolder) -> State:
+        request = trial.request()
+        if request.device not in devices.VARIABLES:
+            self._start(trial, [], {})
+            return "running"
+        taken = {name for run in self._runs.values() for name in run.devices}
+        chosen = devices.choose(self._visible(request), taken, request.job.gpus)
+        if chosen is None:
+            return "queued"
+        self._start(trial, chosen, devices.confine(request, chosen))
+        return "running"
+
+    def _start(self, trial: TrialFolder, chosen: list[str], confinement: dict[str, str]) -> None:
+        folder = str(trial.path.resolve())
+        submission = Submission(token=uuid.uuid4().hex, folder=folder, devices=chosen)
+        write_atomically(trial.path / "local.json", submission.model_dump_json())
+        ours = ranks.import_path() | confinement | {processes.MARK: _mark(trial, submission)}
+        port = [f"--port={self.config.port}"] if self.config.port else []
+        with trial.log.open("ab") as output:
+            supervisor = subprocess.Popen(
+                [*ranks.python_module(SUPERVISOR), folder, *port],
+                env=os.environ | self.config.env | ours,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # it outlives the sweep, and its terminal
+            )
+        self._runs[trial.path] = Run(psutil.Process(supervisor.pid), chosen)
+        threading.Thread(target=supervisor.wait, daemon=True).start()  # leaves no zombie
+
+
+def _submission(trial: TrialFolder) -> Submission | None:
+    path = trial.path / "local.json"
+    return Submission.model_validate_json(path.read_bytes()) if path.exists() else None
+
+
+def _mark(trial: TrialFolder, submission: Submission) -> str:
+    """A copy of the folder has the token but another inode, so the processes are not its own."""
+    return f"{submission.token}-{trial.path.stat().st_ino}"
+
+
+def _processes(trial: TrialFolder) -> list[psutil.Process]:
+    submission = _submission(trial)
+    return processes.marked(_mark(trial, submission)) if submission else []
+
+
+def _end_processes(trial: TrialFolder) -> None:
+    processes.kill(lambda: _processes(trial))
+
+
+def _is_supervisor(process: psutil.Process) -> bool:
+    with suppress(psutil.Error, OSError):
+        return SUPERVISOR in process.cmdline() and os.getsid(process.pid) == process.pid
+    return False
