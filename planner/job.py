@@ -64,6 +64,11 @@ class Job:
     def replace(self, **changes: Any) -> Job:
         return Job.of(**self.settings() | changes)
 
+    @cached_property
+    def dimensions(self) -> int:
+        """How many axes the job's arrays have; 0 for one job."""
+        return max(getattr(value, "ndim", 0) for value in self.settings().values())
+
     # The model
 
     @cached_property

@@ -1,0 +1,167 @@
+"""Memory and time together: `evaluate` for arrays of jobs, `estimate` to explain one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from planner import flags, kernels, pipeline, rules, timing
+from planner.estimate import Estimate, Stage, Verdict
+from planner.hardware import MIB, Cluster
+from planner.job import Job, Num
+from planner.memory import host, overhead
+from planner.memory.moments import Timeline, timeline
+from planner.memory.tensors import total
+from planner.parameters import total_parameters
+
+ERROR = {"standard": 0.012, "advanced": 0.08, "neuron": 0.25}
+"""How far a peak may be out. The first two cover nine in ten measured runs (docs/accuracy.md);
+nothing has been measured for Neuron."""
+
+OUTSIDE_ERROR = 0.25
+"""How far the context, NCCL and fragmentation may be out: about the spread that NCCL shows."""
+
+
+@dataclass(frozen=True)
+class MemoryFigures:
+    """Each is the largest over the pipeline's stages."""
+
+    peak_allocated_mib: Num
+    device_mib: Num
+    error_mib: Num
+    fits: Num
+
+
+@dataclass(frozen=True)
+class Figures(MemoryFigures):
+    parameters: Num
+    step_ms: Num
+    utilisation: Num
+
+
+def memory_figures(job: Job, cluster: Cluster) -> MemoryFigures:
+    stage = pipeline.peak_stages(job, job.dimensions)
+    line = timeline(job, cluster, stage)
+    peaks = line.peak / MIB
+    device = (peaks + total(_overheads_mib(job, cluster, stage, line))).max(axis=0)
+    peak = peaks.max(axis=0)
+    error = error_mib(job, cluster, peak, device)
+    return MemoryFigures(peak, device, error, device + error <= cluster.budget_mib)
+
+
+def evaluate(job: Job, cluster: Cluster) -> Figures:
+    """Figures for a job of arrays, valid or not: `rules.valid` gives the mask."""
+    step_ms = timing.step_ms(job, cluster)
+    return Figures(
+        **vars(memory_figures(job, cluster)),
+        parameters=total_parameters(job),
+        step_ms=step_ms,
+        utilisation=timing.utilisation(job, cluster, step_ms),
+    )
+
+
+def error_mib(job: Job, cluster: Cluster, peak_mib: Num, device_mib: Num) -> Num:
+    model, training = job.model, job.training
+    advanced = (
+        model.num_experts
+        or model.multi_latent_attention
+        or model.mtp_num_layers
+        or training.fp8_format
+    )
+    kind = "neuron" if cluster.device.kind == "neuron" else "advanced" if advanced else "standard"
+    return ERROR[kind] * peak_mib + OUTSIDE_ERROR * (device_mib - peak_mib)
+
+
+def verdict(job: Job, cluster: Cluster, device_mib: float, error_mib: float) -> Verdict:
+    if flags.unmodelled(job):
+        return "unknown"
+    if device_mib + error_mib <= cluster.budget_mib:
+        return "fits"
+    return "too-big" if device_mib - error_mib > cluster.budget_mib else "tight"
+
+
+def estimate(job: Job, cluster: Cluster) -> Estimate:
+    """Everything about one job. Raises an InputError if Megatron would refuse it."""
+    rules.check(job)
+    indices = np.arange(job.pp)
+    line = timeline(job, cluster, indices)
+    stages = _stages(job, cluster, indices, line)
+    device = max(stage.device_mib for stage in stages)
+    error = float(
+        error_mib(job, cluster, max(stage.peak_allocated_mib for stage in stages), device)
+    )
+    parts_ms = {name: float(part) * 1000 for name, part in timing.step_parts(job, cluster).items()}
+    return Estimate(
+        job=job,
+        cluster=cluster,
+        evidence="estimated",
+        verdict=verdict(job, cluster, device, error),
+        parameters=int(total_parameters(job)),
+        stages=stages,
+        error_mib=error,
+        step_ms=sum(parts_ms.values()),
+        step_parts_ms=parts_ms,
+        utilisation=float(timing.utilisation(job, cluster, sum(parts_ms.values()))),
+        host_mib=float(host.host_mib(job, cluster, line.share).max()),
+        checkpoint_mib=float(host.checkpoint_mib(job)),
+        attention=kernels.describe_attention(job, cluster.device),
+        adam=kernels.describe_adam(job),
+        warnings=_warnings(job, cluster),
+    )
+
+
+def _overheads_mib(job: Job, cluster: Cluster, stage: Num, line: Timeline) -> dict[str, Num]:
+    runtime = "Neuron runtime" if cluster.device.kind == "neuron" else "CUDA context"
+    return {
+        "fragmentation": overhead.fragmentation_mib(cluster, line.lasting / MIB, line.peak / MIB),
+        runtime: overhead.context_mib(job, cluster),
+        "NCCL buffers": overhead.nccl_mib(job, cluster, stage),
+    }
+
+
+def _stages(job: Job, cluster: Cluster, indices: Num, line: Timeline) -> tuple[Stage, ...]:
+    overheads = _overheads_mib(job, cluster, indices, line)
+    totals = {name: line.lasting + total(tensors) for name, tensors in line.moments.items()}
+    layers = pipeline.layers_on(job, indices)
+
+    def one(index: int) -> Stage:
+        def at(value: Num, unit: float = 1) -> float:
+            return float(value[index] if np.ndim(value) else value) / unit
+
+        moments = {name: at(size, MIB) for name, size in totals.items()}
+        moment = max(moments, key=moments.__getitem__)
+        peak = moments[moment]
+        parts = {name: at(size, MIB) for name, size in (line.always | line.moments[moment]).items()}
+        parts["gradients"] += parts.pop("gradients not yet made", 0)
+        parts |= {name: at(size) for name, size in overheads.items()}
+        cached = overhead.cached_mib(peak, at(line.largest_block, MIB))
+        return Stage(
+            parameters=int(at(line.share.parameters)),
+            layers=int(at(layers)),
+            resident_mib=moments["optimizer step"],
+            peak_allocated_mib=peak,
+            peak_reserved_mib=peak + cached,
+            device_mib=sum(parts.values()),
+            peak_moment=moment,
+            parts_mib={name: size for name, size in parts.items() if size},
+            moments_mib=moments,
+        )
+
+    return tuple(map(one, indices))
+
+
+def _warnings(job: Job, cluster: Cluster) -> tuple[str, ...]:
+    device, found = cluster.device, []
+    for flag in flags.unmodelled(job):
+        known = flags.canonical(flag) in flags.carried_flags()
+        effect = "changes memory" if known else "is no Megatron flag, may change memory"
+        found.append(f"{flag} {effect} and is not modelled; the figures leave it out.")
+    if device.kind == "neuron":
+        found.append(
+            "Neuron memory is uncalibrated: no measurement is published, so the margin is "
+            f"{ERROR['neuron']:.0%}."
+        )
+    if job.training.bf16 and not device.bf16:
+        found.append(f"The {device.name} has no bf16 arithmetic; use --fp16.")
+    return tuple(found)

@@ -1,0 +1,129 @@
+"""What attention keeps for one micro-batch, and what its backward pass needs."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from planner import kernels
+from planner.hardware import Device
+from planner.job import Job, Num
+from planner.memory.tensors import (
+    Block,
+    Tensors,
+    around_block,
+    hidden_states,
+    incoming_gradient,
+    largest,
+    matrix_input_bytes,
+    total,
+    weight_gradient,
+)
+from planner.parameters import attention_matrices
+
+
+def scores(job: Job) -> Num:
+    """Elements of the score matrix: every query against every key, for each head of a rank."""
+    heads = job.model.num_attention_heads / job.tp
+    return job.tokens_per_microbatch * heads * job.training.seq_length
+
+
+def head_widths(job: Job) -> tuple[Num, Num, Num]:
+    """Columns of the queries, the keys and the values on one rank."""
+    model, heads = job.model, job.model.num_attention_heads / job.tp
+    if model.multi_latent_attention:
+        queries = heads * (model.qk_head_dim + model.qk_pos_emb_head_dim)
+        return queries, queries, heads * model.v_head_dim
+    keys = np.maximum(job.query_groups / job.tp, 1) * job.head_size
+    return heads * job.head_size, keys, keys
+
+
+def attention_block(job: Job, device: Device) -> Block:
+    column = job.tokens_per_microbatch * job.element_bytes
+    *_, projection = matrices = attention_matrices(job, job.tp)
+    output, qkv = column * projection.inputs, column * sum(head_widths(job))
+    if kernels.stores_scores(job, device):
+        core, core_backward, core_forward = _stored_scores(job, device, output)
+    else:
+        core, core_backward, core_forward = _tiled_scores(job, device, output, qkv)
+    inputs = _core_inputs(job, device, column, output)
+    projection_input = {"projection input": output * (matrix_input_bytes(job) / job.element_bytes)}
+    if job.model.attention_output_gate:
+        projection_input["gate and its input"] = 2 * output
+    around = around_block(job)
+
+    states = hidden_states(job) * job.element_bytes
+    spent = around["dropout mask"] + total(projection_input)
+    backward = [
+        incoming_gradient(job) + output + weight_gradient(job, projection),
+        output + core_backward - spent,
+        # By the first matrix, all that attention kept has given way to the gradient of its input.
+        states * job.sequence_shards
+        + qkv
+        + weight_gradient(job, matrices[0])
+        - spent
+        - total(core | inputs),
+    ]
+    modules = job.recomputed_modules
+    recomputed = set(core) if "core_attn" in modules else set()
+    if "mla_up_proj" in modules:
+        recomputed.add("queries, keys and values")
+    if "layernorm" in modules and (job.model.multi_latent_attention or not job.transformer_engine):
+        recomputed.add("norm output")
+    return Block(
+        saved=around | inputs | core | projection_input,
+        backward=largest(backward),
+        forward_only=states + total(inputs) + core_forward,
+        recomputed=frozenset(recomputed),
+    )
+
+
+def _core_inputs(job: Job, device: Device, column: Num, output: Num) -> Tensors:
+    """What is kept between the first matrix and the scores."""
+    model, (queries, keys, values) = job.model, head_widths(job)
+    kept = {"queries, keys and values": column * (queries + keys + values)}
+    if model.multi_latent_attention:
+        latent = (model.q_lora_rank or 0) + model.kv_lora_rank
+        copies = 2 if model.qk_layernorm else 1
+        return kept | {"latent vectors": column * latent * copies / job.sequence_shards}
+    if model.qk_layernorm:
+        kept["query and key norm inputs"] = column * (queries + keys)
+    if not kernels.stores_scores(job, device):
+        return kept
+    # Without tiling, the three are views of the first matrix's output wherever they can be, and
+    # one view keeps all of it alive. Grouped keys and values are repeated for every head.
+    grouped, rotated = keys < queries, model.position_embedding_type in ("rope", "yarn")
+    if "core_attn" in job.recomputed_modules:
+        copied = (queries + keys) if rotated and not model.qk_layernorm else grouped * queries
+        return kept | {"rotated or regrouped copies": column * copied}
+    if model.qk_layernorm:
+        return kept | {"repeated keys and values": grouped * column * (queries + queries - keys)}
+    copies = np.where(grouped, 2 * (queries - keys), rotated * (queries + keys))
+    return kept | {"rotated or repeated copies": column * copies}
+
+
+def _stored_scores(job: Job, device: Device, output: Num) -> tuple[Tensors, Num, Num]:
+    """What is saved, the backward pass's peak above that, and the forward pass's peak."""
+    count, size = scores(job), job.element_bytes
+    dropout = bool(job.model.attention_dropout)
+    wide = 4 if job.softmax_in_fp32 else size
+    fused = kernels.fused_softmax(job, device)
+    softmax = np.where(fused, size, wide)
+    saved_bytes = softmax + (1 + size if dropout else np.where(softmax > size, size, 0))
+    # The fused softmax works out its gradient in place. Torch's holds its output, the incoming
+    # gradient, their product and the result.
+    backward = np.where(fused, size, np.maximum(size, 4 * wide - saved_bytes))
+    forward = size + np.where(softmax > size, 2 * wide + size, size + dropout * (1 + size))
+    return {"attention scores": count * saved_bytes}, count * backward + output, count * forward
+
+
+def _tiled_scores(job: Job, device: Device, output: Num, qkv: Num) -> tuple[Tensors, Num, Num]:
+    """Flash and fused attention keep no scores, only each row's normaliser and their output."""
+    training = job.training
+    # The projection shares that output, unless it is transposed, gathered or cast on the way.
+    transposed = (kernels.attention(job, device) == "flash") & (training.micro_batch_size > 1)
+    exchanged = (job.cp > 1) & job.layout.cp_comm_type.startswith("a2a")
+    saved = {
+        "softmax normalisers": scores(job) * (4 / training.seq_length),
+        "attention output": output * (transposed | exchanged | bool(training.fp8_format)),
+    }
+    return saved, qkv + 2 * output, qkv + output  # the queries' gradient adds up in fp32

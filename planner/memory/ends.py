@@ -1,0 +1,78 @@
+"""The two ends of the model, where a large vocabulary makes the largest tensors."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from planner import kernels
+from planner.job import Job, Num
+from planner.memory.tensors import hidden_states
+from planner.parameters import word_embedding
+
+
+def logits(job: Job) -> Num:
+    """Elements of one micro-batch's logits on one rank."""
+    return job.tokens_per_microbatch * job.padded_vocabulary / job.tp
+
+
+def loss_bytes(job: Job) -> tuple[int, int]:
+    """Bytes a logit at the peak of the loss, and from then until its backward pass."""
+    size, form = job.element_bytes, kernels.loss(job)
+    if form == "te":
+        return size, size  # the gradient overwrites the logits
+    working = size if job.training.fp16_lm_cross_entropy and job.legacy_layers else 4
+    upcast = working if working > size else 0
+    # The compiled loss, and the plain one of 2023, subtract the maximum into a new tensor.
+    shifted = working if form == "native" or job.stack == "megatron-lm-2023" else 0
+    biased = 2 * size if job.family == "bert" else 0
+    return max(size + upcast + shifted, biased), working
+
+
+def head_activations(job: Job) -> Num:
+    """What is kept between the last layer and the logits."""
+    tensors = 2  # the last norm's input and output
+    if job.family == "bert":
+        tensors += 3  # a dense layer's output, its GeLU's, and another norm's
+    tensors += 6 * (job.model.mtp_num_layers or 0)  # two norms' inputs, their join, a last norm
+    return hidden_states(job) * (tensors * job.element_bytes)
+
+
+def earlier_losses(job: Job) -> Num:
+    """Each multi-token prediction layer has a loss of its own, which keeps its softmax."""
+    return logits(job) * (loss_bytes(job)[1] * (job.model.mtp_num_layers or 0))
+
+
+def deferred_gradients(job: Job) -> Num:
+    """Gradients of the logits whose weight gradient waits for the pipeline to drain."""
+    training = job.training
+    if not training.defer_embedding_wgrad_compute:
+        return 0
+    waiting = np.minimum(training.wgrad_deferral_limit or job.microbatches, job.microbatches - 1)
+    inputs = job.microbatches * hidden_states(job)
+    return (waiting * logits(job) + inputs) * job.element_bytes
+
+
+def embedding_gradient(job: Job) -> Num:
+    """One dense gradient of the word embedding, or of the output matrix."""
+    return word_embedding(job, job.tp) * float(job.element_bytes)
+
+
+def keeps_output_gradient(job: Job) -> bool:
+    """With Transformer Engine, the output matrix's fused gradient is a dummy that lasts."""
+    return job.transformer_engine and kernels.fuses_weight_gradients(job)
+
+
+def attention_mask(job: Job) -> Num:
+    """One micro-batch's mask: a byte for each pair of positions."""
+    training = job.training
+    if job.family == "gpt" and job.stack != "megatron-core":
+        return training.seq_length * 1.0 * training.seq_length  # one for the whole micro-batch
+    if job.family == "gpt" and not training.create_attention_mask_in_dataloader:
+        return 0
+    if (
+        job.family == "bert"
+        and job.transformer_engine
+        and training.attention_backend in ("flash", "fused")
+    ):
+        return job.tokens_per_microbatch
+    return job.tokens_per_microbatch * training.seq_length

@@ -1,0 +1,182 @@
+"""What is alive at each moment of a run. The peak is the largest moment."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from planner import kernels, pipeline
+from planner.hardware import MIB, Cluster, Device
+from planner.job import Job, Num
+from planner.memory import ends, overhead
+from planner.memory.attention import scores
+from planner.memory.layers import Activations, activations
+from planner.memory.state import master_weight_bytes, moment_bytes, state
+from planner.memory.tensors import Tensors, hidden_states, largest, total
+from planner.parameters import Share, attention_matrices, mlp_matrices, share
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """One rank of one stage."""
+
+    share: Share
+    always: Tensors
+    moments: dict[str, Tensors]  # on top of `always`
+    largest_block: Num  # the largest tensor that comes and goes
+
+    @cached_property
+    def lasting(self) -> Num:
+        return total(self.always)
+
+    @cached_property
+    def peak(self) -> Num:
+        return self.lasting + largest(map(total, self.moments.values()))
+
+
+def timeline(job: Job, cluster: Cluster, stage: Num) -> Timeline:
+    mine = share(job, stage)
+    held, layers = state(job, mine), activations(job, cluster.device, stage, mine)
+    training = _training(job, stage, mine, layers)
+    resting = _resting(job, mine, layers)
+    moments = {name: held.training | tensors for name, tensors in training.items()}
+    moments |= {name: held.resting | tensors for name, tensors in resting.items()}
+    moments["load"] = _loading(job, mine)
+    always = held.always | {
+        "library workspaces": overhead.workspace_mib(job, cluster) * MIB,
+        "reused buffers": _reused_buffers(job, cluster.device, mine),
+    }
+    return Timeline(mine, always, moments, _largest_block(job, cluster.device, mine))
+
+
+def _training(job: Job, stage: Num, mine: Share, layers: Activations) -> dict[str, Tensors]:
+    first, last, size = mine.first, mine.last, job.element_bytes
+    stream, logits = hidden_states(job) * size, ends.logits(job)
+    passes = pipeline.chunks_in_flight(job, stage)
+    beside = _beside_layers(job, mine, passes)
+    head = ends.head_activations(job) + ends.earlier_losses(job)
+    at_loss = {"activations": last * (layers.at_loss + beside + head)}
+    at_loss["deferred gradients"] = last * ends.deferred_gradients(job)
+    in_flight = layers.in_flight + beside
+
+    # Autograd holds a tied output matrix's gradient until the embedding's arrives, then adds them.
+    table = ends.embedding_gradient(job)
+    output = 0 if ends.keeps_output_gradient(job) else table
+    tied = (first & last) * (not job.model.untie_embeddings_and_output_weights)
+    moments = {
+        "loss": at_loss | {"logits": last * logits * ends.loss_bytes(job)[0]},
+        "output backward": at_loss
+        | {
+            "logits": last * logits * size,
+            "weight gradients": last * (output + stream * job.sequence_shards),
+        },
+        "layer backward": {
+            "activations": in_flight,
+            "layer working set": layers.backward,
+            "weight gradients": tied * output,
+        },
+        "embedding backward": {
+            "activations": first * (in_flight - layers.one_pass + stream),
+            "weight gradients": first * table + tied * (output + table),
+        },
+    }
+    if not kernels.has_gradient_buffer(job):
+        _without_gradient_buffer(job, mine, layers, passes, moments)
+    return moments
+
+
+def _beside_layers(job: Job, mine: Share, passes: Num) -> Num:
+    """What micro-batches in flight hold outside the layers."""
+    states = hidden_states(job)
+    held = ends.attention_mask(job) * (mine.first | mine.last)
+    if job.model.hidden_dropout:
+        held = held + mine.first * pipeline.passes_through(job, 0, passes) * states
+    if job.stack == "megatron-lm-2021":  # later stacks free a stage's output once it is sent
+        held = held + np.logical_not(mine.last) * passes * states * job.element_bytes
+    return held
+
+
+def _without_gradient_buffer(
+    job: Job, mine: Share, layers: Activations, passes: Num, moments: dict[str, Tensors]
+) -> None:
+    """Gradients come into being during a step's first backward pass, as its activations go.
+
+    So all of them meet all micro-batches in flight only if one more micro-batch follows.
+    """
+    gradients, alone = mine.parameters * job.element_bytes, job.microbatches == 1
+    drained = job.microbatches * pipeline.virtual_stages(job) <= passes
+    for name in ("loss", "output backward"):
+        moments[name]["gradients not yet made"] = -(alone * gradients)
+    moments["layer backward"]["gradients not yet made"] = -(
+        drained * np.minimum(layers.one_pass, gradients)
+    )
+    moments["embedding backward"]["gradients not yet made"] = -(
+        drained * mine.first * ends.embedding_gradient(job)
+    )
+
+
+def _resting(job: Job, mine: Share, layers: Activations) -> dict[str, Tensors]:
+    """Evaluation and saving follow an optimizer step, so they come on top of what it left."""
+    loss = mine.last * (
+        ends.logits(job) * ends.loss_bytes(job)[0] + hidden_states(job) * job.element_bytes
+    )
+    mask = ends.attention_mask(job) * (mine.first | mine.last)
+    return {
+        "optimizer step": {},
+        "evaluation": {"evaluation": np.maximum(layers.forward_only, loss) + mask},
+        "save": {},  # tensors go straight to the host
+    }
+
+
+def _loading(job: Job, mine: Share) -> Tensors:
+    """A checkpoint is read in place, but SwiGLU's first matrix is stored as two and joined."""
+    if not job.model.swiglu or job.legacy_layers:
+        return {}
+    up, _ = mlp_matrices(job, job.ffn_size / job.tp)
+    joined = mine.dense_layers * up.weights + mine.in_experts * 2 / 3
+    optimizer = (
+        0 if job.layout.use_distributed_optimizer else master_weight_bytes(job) + moment_bytes(job)
+    )
+    return {"joined shards": joined * (job.element_bytes + optimizer)}
+
+
+def _reused_buffers(job: Job, device: Device, mine: Share) -> Num:
+    """Scratch space that is allocated once and never freed."""
+    size, shards = job.element_bytes, job.sequence_shards
+    scratch = 0
+    if job.stack != "megatron-lm-2021":
+        # One buffer serves local attention's scores and Megatron's own sequence gathers.
+        gathers = mine.last if job.transformer_engine else True
+        scratch = (gathers & (shards > 1)) * hidden_states(job) * shards * size
+        if kernels.attention(job, device) == "local":
+            scratch = np.maximum(scratch, scores(job) * size)
+    if not ends.keeps_output_gradient(job):
+        return scratch
+    # The Engine hands autograd a dummy in place of each weight gradient: one for each shape.
+    dummies = sum(matrix.weights for matrix in attention_matrices(job, job.tp))
+    mlps = [(mine.dense_layers > 0, job.ffn_size / job.tp)]
+    if job.model.num_experts:
+        shared = (job.model.moe_shared_expert_intermediate_size or 0) / job.tp
+        mlps += [
+            (mine.expert_layers > 0, width)
+            for width in (job.expert_ffn_size / job.expert_tp, shared)
+        ]
+    for present, width in mlps:
+        dummies = dummies + present * sum(matrix.weights for matrix in mlp_matrices(job, width))
+    return scratch + dummies * size + mine.last * ends.embedding_gradient(job)
+
+
+def _largest_block(job: Job, device: Device, mine: Share) -> Num:
+    size = job.element_bytes
+    blocks = [
+        mine.last * ends.logits(job) * ends.loss_bytes(job)[1],
+        mine.first * ends.embedding_gradient(job),
+        job.tokens_per_microbatch * job.ffn_size / job.tp * (size * (1 + job.model.swiglu)),
+    ]
+    if kernels.stores_scores(job, device):
+        blocks.append(scores(job) * size)
+    if not kernels.has_gradient_buffer(job):  # all gradients are flattened for the all-reduce
+        blocks.append(mine.parameters * size)
+    return largest(blocks)

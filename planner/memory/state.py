@@ -1,0 +1,76 @@
+"""What a parameter costs: its weight, its gradient and the optimizer's state."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from planner import kernels
+from planner.job import Job, Num
+from planner.memory.tensors import Tensors
+from planner.parameters import Share
+
+_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1}
+
+
+@dataclass(frozen=True)
+class State:
+    always: Tensors
+    training: Tensors  # only during the forward and backward passes
+    resting: Tensors  # only from the optimizer step until the next step begins
+
+
+def optimized_parameters(job: Job, share: Share) -> Num:
+    """The parameters that this rank updates. The distributed optimizer shards them."""
+    if not job.layout.use_distributed_optimizer:
+        return share.parameters
+    instances = job.layout.num_distributed_optimizer_instances
+    dense = (share.parameters - share.in_experts) / (job.dp * job.cp)
+    return (dense + share.in_experts / job.expert_dp) * instances
+
+
+def master_weight_bytes(job: Job) -> int:
+    training = job.training
+    if job.precision == "fp32":
+        return 0
+    if training.use_precision_aware_optimizer and not training.optimizer_cpu_offload:
+        # A bf16 weight is the upper half of its fp32 master, so only the lower half is stored.
+        halves = training.bf16 and not training.fp8_param_gather
+        return 2 if halves else _BYTES[training.main_params_dtype]
+    return 4
+
+
+def moment_bytes(job: Job) -> int:
+    training = job.training
+    if training.optimizer == "sgd":
+        return 4
+    return _BYTES[training.exp_avg_dtype] + _BYTES[training.exp_avg_sq_dtype]
+
+
+def offloaded_fraction(job: Job) -> float:
+    return job.training.optimizer_offload_fraction * job.training.optimizer_cpu_offload
+
+
+def state(job: Job, share: Share) -> State:
+    training, parameters = job.training, share.parameters
+    optimized = optimized_parameters(job, share) * (1 - offloaded_fraction(job))
+    gradients = parameters * kernels.gradient_bytes(job)
+    always = {
+        "weights": parameters * job.element_bytes,
+        "gradients": gradients,
+        "master weights": optimized * master_weight_bytes(job),
+        "optimizer moments": optimized * moment_bytes(job),
+    }
+    if training.fp8_format and not training.fp8_param_gather:
+        always["FP8 weights"] = 2 * share.in_layers  # one copy by rows and one by columns
+
+    # Adam wants fp32 gradients, so half-precision ones are copied at each step.
+    copies = kernels.gradient_bytes(job) < 4 and not training.use_precision_aware_optimizer
+    copied = {"fp32 gradients": optimized * 4} if copies else {}
+    if kernels.has_gradient_buffer(job):
+        return State(always, {}, copied)
+    if job.stack == "megatron-lm-2021":
+        # The copies are never freed, and DDP holds a second set of gradients: the local one
+        # the last step's, torch's its buckets.
+        return State(always | copied, {"second gradients": gradients}, {})
+    buckets = {"second gradients": gradients} if job.layout.ddp_impl == "torch" else {}
+    return State(always | buckets, {}, copied)
