@@ -1,0 +1,113 @@
+"""What the worker can run, and what a job becomes on this machine. Needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from launch.trial import DeviceName
+from planner import flags
+from planner.errors import InputError
+from planner.job import Job, Settings
+
+APEX_KERNELS = {
+    "masked_softmax_fusion": "scaled_masked_softmax_cuda",
+    "gradient_accumulation_fusion": "fused_weight_gradient_mlp_cuda",
+}
+"""Settings that are on by default, each with the module of Apex that it calls."""
+
+TRANSFORMER_ENGINE_ONLY = (
+    "fp8_format",
+    "tp_comm_overlap",
+    "multi_latent_attention",
+    "use_precision_aware_optimizer",
+    "optimizer_cpu_offload",
+)
+"""Settings that Megatron Core has no code for without Transformer Engine, and nothing imitates."""
+
+GPT_ONLY = ("num_experts", "multi_latent_attention", "mtp_num_layers")
+
+
+def installed(module: str) -> bool:
+    return find_spec(module) is not None
+
+
+def as_runnable(settings: Settings, device: DeviceName) -> Settings:
+    """`settings`, with every kernel turned off that they leave open and this machine lacks.
+
+    A plan made from the result describes what will really run here. What `settings` state is
+    kept, so `unsupported` may still refuse it.
+    """
+    if device == "neuron":
+        return settings
+    lacking: Settings = {
+        name: False
+        for name, module in APEX_KERNELS.items()
+        if device == "cpu" or not installed(module)
+    }
+    if device == "cpu" or not installed("transformer_engine"):
+        lacking |= {"transformer_impl": "local", "apply_rope_fusion": False}
+    return lacking | settings
+
+
+def unsupported(job: Job, device: DeviceName) -> str | None:
+    """Why the worker cannot run this job on this device, or None if it can."""
+    if device == "neuron":
+        return None
+    return next(_objections(job, device), None)
+
+
+def check(job: Job, device: DeviceName) -> None:
+    """Raise `InputError` if the worker cannot run the job."""
+    if reason := unsupported(job, device):
+        raise InputError(reason)
+
+
+def _objections(job: Job, device: DeviceName) -> Iterator[str]:
+    if job.stack != "megatron-core":
+        yield f"The worker runs Megatron Core, not --stack {job.stack}. Use --stack megatron-core."
+    for flag in flags.unmodelled(job):
+        yield f"The worker does not implement {flag}, which may change memory. Remove it."
+    if job.training.optimizer != "adam":
+        yield "The worker trains with Adam. Remove --optimizer."
+    if job.training.use_legacy_models and device != "virtual":
+        yield "Megatron Core has no legacy model classes to train. Remove --use-legacy-models."
+    if job.family == "bert":
+        for flag in _stated(job, GPT_ONLY):
+            yield f"Megatron's BERT has no {flag}. Remove it, or use the gpt family."
+    if device == "cuda":
+        yield from _missing_kernels(job)
+    if device != "cuda" or not job.transformer_engine:
+        for flag in _needing_transformer_engine(job):
+            yield (
+                f"{flag} needs Transformer Engine on a real GPU, so the worker cannot run it "
+                "here. Remove it, or rely on the estimate."
+            )
+
+
+def _missing_kernels(job: Job) -> Iterator[str]:
+    if job.transformer_engine and not installed("transformer_engine"):
+        yield "Transformer Engine is not installed. Install it, or add --transformer-impl local."
+    used = {
+        "masked_softmax_fusion": not job.transformer_engine and job.precision != "fp32",
+        "gradient_accumulation_fusion": True,
+    }
+    for name, module in APEX_KERNELS.items():
+        if used[name] and getattr(job.training, name) and not installed(module):
+            flag = flags.BY_FIELD[name].name
+            yield f"Apex's {module} is not installed. Install Apex, or add --{flag}."
+
+
+def _needing_transformer_engine(job: Job) -> Iterator[str]:
+    yield from _stated(job, TRANSFORMER_ENGINE_ONLY)
+    if job.cp > 1:
+        yield f"--context-parallel-size {job.cp}"
+    if job.model.num_experts and job.layout.moe_token_dispatcher_type == "flex":
+        yield "--moe-token-dispatcher-type flex"
+    if "moe_act" in job.recomputed_modules:
+        yield "--recompute-modules moe_act"
+
+
+def _stated(job: Job, names: tuple[str, ...]) -> list[str]:
+    settings = job.settings()
+    return [f"--{flags.BY_FIELD[name].name}" for name in names if settings[name]]
