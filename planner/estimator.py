@@ -154,7 +154,7 @@ def _stages(job: Job, cluster: Cluster, indices: Num, line: Timeline) -> tuple[S
 def _warnings(job: Job, cluster: Cluster) -> tuple[str, ...]:
     device, found = cluster.device, []
     for flag in flags.unmodelled(job):
-        known = flags.canonical(flag) in flags.carried_flags()
+        known = flags.canonical(flag) in flags.carried_flags().keys() | flags.BY_NAME
         effect = "changes memory" if known else "is no Megatron flag, may change memory"
         found.append(f"{flag} {effect} and is not modelled; the figures leave it out.")
     if device.kind == "neuron":

@@ -99,6 +99,12 @@ ALIASES = {
     "fp8-e4m3": "--fp8-format e4m3",
 }
 
+UNMODELLED_VALUES = {
+    "optimizer": {"muon", "dist_muon", "adaptive_muon", "lion", "soap", "lamb"},
+    "position-embedding-type": {"mrope", "relative", "alibi"},
+    "fp8-recipe": {"custom"},
+}
+
 
 @cache
 def carried_flags() -> dict[str, bool]:
@@ -125,13 +131,22 @@ def parse(args: Sequence[str]) -> Settings:
         name = canonical(written)
         if name in ALIASES:
             found = parse(ALIASES[name].replace("{}", " ".join(values)).split())
-        elif name in BY_NAME and not (name == "spec" and values != ["local"]):
+        elif name in BY_NAME and _is_modelled(name, values):
             found = {BY_NAME[name].field: BY_NAME[name].convert(values)}
         else:
             _refuse_misspelling(name)
             found = {"other_args": tuple(words)}
         settings = merge(settings, found)
     return settings
+
+
+def _is_modelled(name: str, values: list[str]) -> bool:
+    """Some flags take values that have no model here. Those are carried like other flags."""
+    if name == "spec":
+        return values == ["local"]
+    if name == "cp-comm-type":  # it may name a type for each layer
+        return len(values) <= 1
+    return not UNMODELLED_VALUES.get(name, set()).intersection(values)
 
 
 def canonical(name: str) -> str:
@@ -203,6 +218,8 @@ def to_args(job: Job) -> list[str]:
         "tensor_model_parallel_size": job.tp,
         "pipeline_model_parallel_size": job.pp,
     }
+    if job.model.num_experts:  # the default differs between Megatron's releases
+        stated["moe_token_dispatcher_type"] = job.layout.moe_token_dispatcher_type
     settings = job.settings() | stated
     args = []
     for name, flag in BY_FIELD.items():

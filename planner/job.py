@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import MISSING, dataclass, fields
-from functools import cached_property
-from typing import Any, Literal
+from functools import cached_property, wraps
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -31,6 +32,22 @@ def round_up(value: Num, multiple: Num) -> Num:
 def given(value: Num | None, otherwise: Num) -> Num:
     """`value or otherwise`, for arrays too."""
     return otherwise if value is None else value
+
+
+T = TypeVar("T")
+
+
+def once_a_job(formula: Callable[[Job], T]) -> Callable[[Job], T]:
+    """Keep a formula's value with the job, as `cached_property` would."""
+    key = f"{formula.__module__}.{formula.__name__}"
+
+    @wraps(formula)
+    def cached(job: Job) -> T:
+        if key not in vars(job):
+            vars(job)[key] = formula(job)
+        return vars(job)[key]
+
+    return cached
 
 
 @dataclass(frozen=True, kw_only=True)

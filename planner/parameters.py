@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from planner import pipeline
-from planner.job import Job, Num
+from planner.job import Job, Num, once_a_job
 
 
 @dataclass(frozen=True)
@@ -144,6 +144,7 @@ def share(job: Job, stage: Num) -> Share:
     return _share(job, first, last, layers, experts, (job.tp, job.expert_tp, job.ep))
 
 
+@once_a_job
 def whole(job: Job) -> Share:
     """The model as if one device held all of it."""
     layers = job.model.num_layers

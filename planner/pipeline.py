@@ -11,19 +11,22 @@ from functools import reduce
 
 import numpy as np
 
-from planner.job import Job, Num, given
+from planner.job import Job, Num, given, once_a_job
 from planner.patterns import expert_pattern, layout_chunks
 
 
-def slots(job: Job) -> Num:
-    """The layers, with the embedding and the loss if they are to count as layers."""
+def counted_ends(job: Job) -> int:
+    """How many of the embedding and the loss take the place of a layer."""
     layout = job.layout
-    ends = (
-        layout.account_for_embedding_in_pipeline_split + layout.account_for_loss_in_pipeline_split
-    )
-    return job.model.num_layers + ends
+    embedding = layout.account_for_embedding_in_pipeline_split
+    return embedding + layout.account_for_loss_in_pipeline_split
 
 
+def slots(job: Job) -> Num:
+    return job.model.num_layers + counted_ends(job)
+
+
+@once_a_job
 def virtual_stages(job: Job) -> Num:
     """Chunks on each stage: 1 unless the schedule is interleaved."""
     layout = job.layout
@@ -72,11 +75,9 @@ def expert_layers_before(job: Job, layer: Num) -> Num:
 
 def _is_regular(job: Job) -> bool:
     """Whether all chunks of a stage are alike, and all stages between the ends."""
-    layout = job.layout
     return not (
-        layout.pipeline_model_parallel_layout
-        or layout.account_for_embedding_in_pipeline_split
-        or layout.account_for_loss_in_pipeline_split
+        job.layout.pipeline_model_parallel_layout
+        or counted_ends(job)
         or (job.model.num_experts and job.model.moe_layer_freq != "1")
     )
 

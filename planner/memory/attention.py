@@ -6,7 +6,7 @@ import numpy as np
 
 from planner import kernels
 from planner.hardware import Device
-from planner.job import Job, Num
+from planner.job import Job, Num, once_a_job
 from planner.memory.tensors import (
     Block,
     Tensors,
@@ -21,12 +21,14 @@ from planner.memory.tensors import (
 from planner.parameters import attention_matrices
 
 
+@once_a_job
 def scores(job: Job) -> Num:
     """Elements of the score matrix: every query against every key, for each head of a rank."""
     heads = job.model.num_attention_heads / job.tp
     return job.tokens_per_microbatch * heads * job.training.seq_length
 
 
+@once_a_job
 def head_widths(job: Job) -> tuple[Num, Num, Num]:
     """Columns of the queries, the keys and the values on one rank."""
     model, heads = job.model, job.model.num_attention_heads / job.tp
@@ -89,7 +91,10 @@ def _core_inputs(job: Job, device: Device, column: Num, output: Num) -> Tensors:
         kept["query and key norm inputs"] = column * (queries + keys)
     if not kernels.stores_scores(job, device):
         return kept
-    # Without tiling, the three are views of the first matrix's output wherever they can be, and
+    if job.transformer_engine:  # it makes the three contiguous, then repeats keys and values
+        repeats = "core_attn" not in job.recomputed_modules
+        return kept | {"repeated keys and values": repeats * column * 2 * (queries - keys)}
+    # In local attention, the three are views of the first matrix's output wherever they can be, and
     # one view keeps all of it alive. Grouped keys and values are repeated for every head.
     grouped, rotated = keys < queries, model.position_embedding_type in ("rope", "yarn")
     if "core_attn" in job.recomputed_modules:

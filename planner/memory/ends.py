@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from planner import kernels
-from planner.job import Job, Num
+from planner.job import Job, Num, once_a_job
 from planner.memory.tensors import hidden_states
 from planner.parameters import word_embedding
 
 
+@once_a_job
 def logits(job: Job) -> Num:
     """Elements of one micro-batch's logits on one rank."""
     return job.tokens_per_microbatch * job.padded_vocabulary / job.tp
@@ -52,6 +53,7 @@ def deferred_gradients(job: Job) -> Num:
     return (waiting * logits(job) + inputs) * job.element_bytes
 
 
+@once_a_job
 def embedding_gradient(job: Job) -> Num:
     """One dense gradient of the word embedding, or of the output matrix."""
     return word_embedding(job, job.tp) * float(job.element_bytes)
@@ -62,6 +64,7 @@ def keeps_output_gradient(job: Job) -> bool:
     return job.transformer_engine and kernels.fuses_weight_gradients(job)
 
 
+@once_a_job
 def attention_mask(job: Job) -> Num:
     """One micro-batch's mask: a byte for each pair of positions."""
     training = job.training

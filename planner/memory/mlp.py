@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from planner.job import Job, Num
 from planner.memory.tensors import (
     Block,
@@ -94,6 +96,8 @@ def expert_block(job: Job) -> Block:
         "layernorm": {"norm output"},
     }
     moved = rows * model.hidden_size * size  # the tokens' gradient, on its way to the experts
+    if job.layout.moe_token_dispatcher_type == "allgather":  # every rank sees every token
+        moved = np.maximum(moved, tokens * job.ep * job.expert_tp * model.hidden_size * size)
     return Block(
         saved=around_block(job) | routed | shared,
         backward=moved + largest([moved, *_backward(job, rows, width, inside)]),

@@ -93,9 +93,15 @@ def _beside_layers(job: Job, mine: Share, passes: Num) -> Num:
     held = ends.attention_mask(job) * (mine.first | mine.last)
     if job.model.hidden_dropout:
         held = held + mine.first * pipeline.passes_through(job, 0, passes) * states
+    held = held + _spent_inputs(job, mine, np.minimum(pipeline.virtual_stages(job), 2))
     if job.stack == "megatron-lm-2021":  # later stacks free a stage's output once it is sent
         held = held + np.logical_not(mine.last) * passes * states * job.element_bytes
     return held
+
+
+def _spent_inputs(job: Job, mine: Share, chunks: Num) -> Num:
+    """A chunk's last input from the stage before, and its gradient, outlive their micro-batch."""
+    return (chunks - mine.first) * hidden_states(job) * (2 * job.element_bytes)
 
 
 def _without_gradient_buffer(
@@ -123,10 +129,11 @@ def _resting(job: Job, mine: Share, layers: Activations) -> dict[str, Tensors]:
         ends.logits(job) * ends.loss_bytes(job)[0] + hidden_states(job) * job.element_bytes
     )
     mask = ends.attention_mask(job) * (mine.first | mine.last)
+    spent = {"activations": _spent_inputs(job, mine, pipeline.virtual_stages(job))}
     return {
-        "optimizer step": {},
-        "evaluation": {"evaluation": np.maximum(layers.forward_only, loss) + mask},
-        "save": {},  # tensors go straight to the host
+        "optimizer step": spent,
+        "evaluation": {"activations": np.maximum(layers.forward_only, loss) + mask},
+        "save": spent,  # tensors go straight to the host
     }
 
 

@@ -9,7 +9,7 @@ from functools import cached_property, reduce
 import numpy as np
 
 from planner import kernels
-from planner.job import Job, Num
+from planner.job import Job, Num, once_a_job
 from planner.parameters import Matrix
 
 Tensors = dict[str, Num]
@@ -43,6 +43,7 @@ class Block:
         return self.backward + sum(self.saved.get(name, 0) for name in self.recomputed)
 
 
+@once_a_job
 def hidden_states(job: Job) -> Num:
     """Elements of the tensor that passes from layer to layer."""
     return job.tokens_per_microbatch * job.model.hidden_size / job.sequence_shards
@@ -59,18 +60,22 @@ def weight_gradient(job: Job, matrix: Matrix) -> Num:
     return 0 if reused else matrix.weights * job.element_bytes
 
 
+@once_a_job
 def around_block(job: Job) -> Tensors:
     """What the norm before a block and the dropout after it keep."""
     states, model = hidden_states(job), job.model
     statistics = 8 if model.normalization == "LayerNorm" else 4
+    # The RMSNorm of the old layers is plain torch: it keeps an fp32 input and the unscaled output.
+    plain = model.normalization == "RMSNorm" and job.legacy_layers and not job.transformer_engine
     return {
-        "norm input": states * job.element_bytes,
+        "norm input": states * (job.element_bytes + 4 * plain),
         "norm statistics": states * (statistics / model.hidden_size),
         "norm output": states * matrix_input_bytes(job),
         "dropout mask": states if model.hidden_dropout else 0,
     }
 
 
+@once_a_job
 def incoming_gradient(job: Job) -> Num:
     """What a block's backward pass holds when it reaches its last matrix, besides the residual's.
 

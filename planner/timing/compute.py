@@ -66,8 +66,9 @@ def core_attention(job: Job, device: Device) -> Work:
     operations = 2 * job.tokens_per_microbatch * job.training.seq_length * (queries + values)
     if not kernels.stores_scores(job, device):
         causal = 0.5 if job.family == "gpt" else 1
-        seconds = operations * (causal / rates.peak_flops(job, device) / rates.TILED_ATTENTION)
-        return Work(seconds, 2.5 * seconds, 2)  # backward recomputes the scores
+        seconds = operations * (causal / rates.tiled_attention_flops(job, device))
+        ordered = rates.SLOW_ATTENTION if job.training.deterministic_mode else 1
+        return Work(seconds, 2.5 * ordered * seconds, 2)  # backward recomputes the scores
     count, size = scores(job), job.element_bytes
     # Each of the two products writes or reads the scores once, which often takes the longer.
     arithmetic = operations / rates.matmul_flops(job, device)
@@ -135,13 +136,13 @@ def expert_mlp(job: Job, device: Device) -> Work:
     shuffled = (
         rows * model.hidden_size * job.element_bytes * (8 if training.moe_permute_fusion else 16)
     )
-    routing = 30 if training.moe_permute_fusion else 40
-    one_by_one = 0 if training.moe_grouped_gemm else 3 * experts
-    return (
-        work
-        + _around_block(job, device)
-        + _stream(device, shuffled, shuffled, routing + one_by_one)
-    )
+    routing = 50 if training.moe_permute_fusion else 70
+    one_by_one = 0 if training.moe_grouped_gemm else 6 * experts
+    # Unless experts are padded to a fixed size, the host has to wait for the router's counts, and
+    # the device then waits for the host.
+    idle = 0 if training.moe_pad_expert_input_to_capacity else routing * rates.LAUNCH_S
+    sorting = _stream(device, shuffled, shuffled, routing + one_by_one) + Work(idle, idle, 0)
+    return work + _around_block(job, device) + sorting
 
 
 def head(job: Job, device: Device) -> Work:

@@ -18,7 +18,8 @@ def _link(cluster: Cluster) -> float:
 
 
 def _network(cluster: Cluster) -> float:
-    return cluster.network_gb_s * 1e9 * rates.NETWORK
+    adapter = "own adapter" if cluster.network_gb_s * 8 >= 100 else "shared adapter"
+    return cluster.network_gb_s * 1e9 * rates.NETWORK[adapter]
 
 
 def _within_node(cluster: Cluster, size: Num, stride: Num) -> Num:

@@ -1,6 +1,6 @@
 """What hardware achieves of its peak rates. These are all of the time model's fitted constants.
 
-Each was fitted to the step times in `benchmarks/accuracy`, within the range that is usual for it.
+They are fitted to published step times by `python -m benchmarks.accuracy.refit`.
 """
 
 from __future__ import annotations
@@ -9,47 +9,65 @@ from planner import kernels
 from planner.hardware import Device
 from planner.job import Job
 
-MATMUL = {"before Hopper": 0.85, "Hopper on": 0.72, "neuron": 0.6}
-"""A large matrix product's share of the peak. Since Hopper, power limits the clock."""
+MATMUL = {"before Hopper": 0.83, "Hopper": 0.71, "Blackwell": 0.505, "Neuron": 0.62}
+"""A large matrix product's share of the peak, sustained. Since Hopper, power limits the clock."""
 
-TILED_ATTENTION = 0.55
+TILED_ATTENTION = {"before Hopper": 0.5, "Hopper": 0.475, "Blackwell": 0.38, "Neuron": 0.37}
 """Flash and fused attention's share of the peak."""
 
-BANDWIDTH = 0.75
+SLOW_ATTENTION = 1.5
+"""How much longer tiled attention takes with dropout, and its backward pass when deterministic."""
+
+BANDWIDTH = 0.73
 """A streaming kernel's share of the memory bandwidth."""
 
-LINK = 0.7
-NETWORK = 0.8
-"""A large collective's share of the link within a node, and of the network between nodes."""
+LINK = 0.59
+"""A large collective's share of the link within a node."""
 
-HOP_S = 5e-6
-"""The latency of one hop of a ring."""
+NETWORK = {"own adapter": 0.95, "shared adapter": 0.58}
+"""Its share of the network. Traffic for an adapter that devices share passes through the host."""
 
-KERNEL_S = 5e-6
-"""The device's time to start and drain one kernel."""
-
-LAUNCH_S = 30e-6
-"""The host's time to launch one kernel from Python; a device that is faster has to wait."""
-
-HIDDEN = 0.7
+HIDDEN = 0.69
 """The share of an overlapped transfer that costs nothing; the rest slows the computation."""
 
+HOP_S = 12e-6
+"""The latency of one hop of a ring."""
+
+KERNEL_S = 12e-6
+"""The device's time to start and drain one operation."""
+
+LAUNCH_S = 36e-6
+"""The host's time to launch one operation from Python; a device that is faster has to wait."""
+
+STEP_S = 0.015
+"""The host's work once a step: fetching the batch, looping over parameters, logging."""
+
 HOST_ADAM_GB_S = 12
-"""Gradients and weights cross PCIe and Adam runs on the CPU at this rate, for each rank. Assumed."""
-
-
-def matmul_flops(job: Job, device: Device, *, fp8: bool = False) -> float:
-    """Operations a second in a large matrix product."""
-    if device.kind == "neuron":
-        return peak_flops(job, device) * MATMUL["neuron"]
-    share = MATMUL["Hopper on" if device.capability >= kernels.HOPPER else "before Hopper"]
-    return peak_flops(job, device) * share * (2 if fp8 else 1)
+"""Offloaded gradients and weights cross PCIe and are updated at this rate. Assumed, not fitted."""
 
 
 def peak_flops(job: Job, device: Device) -> float:
     return (device.fp32_tflops if job.precision == "fp32" else device.half_tflops) * 1e12
 
 
+def matmul_flops(job: Job, device: Device, *, fp8: bool = False) -> float:
+    """Operations a second in a large matrix product."""
+    return peak_flops(job, device) * MATMUL[_generation(device)] * (2 if fp8 else 1)
+
+
+def tiled_attention_flops(job: Job, device: Device) -> float:
+    slowdown = SLOW_ATTENTION if job.model.attention_dropout else 1
+    return peak_flops(job, device) * TILED_ATTENTION[_generation(device)] / slowdown
+
+
 def memory_bytes(device: Device) -> float:
     """Bytes a second to or from device memory."""
     return device.memory_gb_s * 1e9 * BANDWIDTH
+
+
+def _generation(device: Device) -> str:
+    if device.kind == "neuron":
+        return "Neuron"
+    if device.capability >= kernels.BLACKWELL:
+        return "Blackwell"
+    return "Hopper" if device.capability >= kernels.HOPPER else "before Hopper"

@@ -182,4 +182,4 @@ def _optimizer(job: Job, cluster: Cluster, mine: Share) -> Num:
         update + norm + unscale
     )
     on_host = optimized * offloaded * (gradient + job.element_bytes) / (rates.HOST_ADAM_GB_S * 1e9)
-    return moved / rates.memory_bytes(cluster.device) + on_host
+    return moved / rates.memory_bytes(cluster.device) + on_host + rates.STEP_S
