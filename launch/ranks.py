@@ -37,13 +37,13 @@ def python_module(module: str, python: str = sys.executable) -> list[str]:
     return [python, "-P", "-m", module]
 
 
-def import_path() -> dict[str, str]:
-    """What a child's environment needs to import this very copy of our code."""
+def with_our_code(environment: dict[str, str]) -> dict[str, str]:
+    """The environment, changed so that a child imports this very copy of our code."""
     installed = [*site.getsitepackages(), site.getusersitepackages()]
     if CODE_ROOT in (Path(folder).resolve() for folder in installed):
-        return {}
-    paths = filter(None, [str(CODE_ROOT), os.environ.get("PYTHONPATH")])
-    return {"PYTHONPATH": os.pathsep.join(paths)}
+        return environment
+    paths = filter(None, [str(CODE_ROOT), environment.get("PYTHONPATH")])
+    return environment | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def command(trial: TrialFolder, node: Node) -> list[str]:

@@ -136,12 +136,12 @@ class LocalExecutor:
         folder = str(trial.path.resolve())
         submission = Submission(token=uuid.uuid4().hex, folder=folder, devices=chosen)
         write_atomically(trial.path / "local.json", submission.model_dump_json())
-        ours = ranks.import_path() | confinement | {processes.MARK: _mark(trial, submission)}
+        ours = confinement | {processes.MARK: _mark(trial, submission)}
         port = [f"--port={self.config.port}"] if self.config.port else []
         with trial.log.open("ab") as output:
             supervisor = subprocess.Popen(
                 [*ranks.python_module(SUPERVISOR), folder, *port],
-                env=os.environ | self.config.env | ours,
+                env=ranks.with_our_code(os.environ | self.config.env | ours),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,

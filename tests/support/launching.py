@@ -1,0 +1,94 @@
+"""Small trials for the tests of executors, and ways to watch their processes."""
+
+import os
+import textwrap
+import time
+
+import psutil
+
+from launch import processes
+from launch.folder import TrialFolder
+from launch.trial import Request
+from planner import hardware
+from planner.job import Job
+
+TINY = {
+    "num_layers": 2,
+    "hidden_size": 32,
+    "num_attention_heads": 2,
+    "seq_length": 16,
+    "micro_batch_size": 2,
+    "vocab_size": 128,
+    "transformer_impl": "local",
+}
+
+
+def tiny_request(gpus=2, device="cpu", memory_mib=1024, settings=(), **fields):
+    card = vars(hardware.device("A100-40GB")) | {"kind": "cpu", "memory_mib": memory_mib}
+    return Request(
+        job=Job.of(gpus=gpus, **TINY | dict(settings)),
+        cluster=hardware.Cluster(device=hardware.Device(**card), gpus=gpus),
+        device=device,
+        **{"timeout_s": 600} | fields,
+    )
+
+
+def tiny_trial(path, **fields):
+    trial = TrialFolder(path)
+    trial.write_request(tiny_request(**fields))
+    return trial
+
+
+def in_every_rank(folder, code):
+    """An environment in which each rank runs `code` before the worker, or in place of it.
+
+    The code has `rank`, `trial`, `report(**fields)` and `finish()`, which passes and exits.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "sitecustomize.py").write_text(_RANK + textwrap.indent(textwrap.dedent(code), "    "))
+    paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(paths)}
+
+
+_RANK = """
+import os, pathlib, signal, subprocess, sys, time
+
+if sys.orig_argv[2:4] == ["-m", "launch.worker"]:
+    from launch.folder import TrialFolder
+    from launch.trial import RankReport
+
+    rank = int(os.environ.get("RANK", 0))
+    trial = TrialFolder(pathlib.Path(sys.orig_argv[-1]))
+
+    def report(**fields):
+        trial.write_report(RankReport(rank=rank, updated_at=time.time(), **fields))
+
+    def finish(**fields):
+        report(outcome="passed", **fields)
+        os._exit(0)
+
+"""
+
+
+def wait_for(condition, seconds=300):
+    """The condition's first true value. The limit is only there so that a bug cannot hang us."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)
+    return value
+
+
+def finish(executor, trial):
+    wait_for(lambda: executor.poll(trial) == "ended")
+    return executor.collect(trial)
+
+
+def processes_naming(path):
+    """The living processes whose command line or environment has this path."""
+    found = []
+    for process in psutil.process_iter(["cmdline", "environ"]):
+        words = [*(process.info["cmdline"] or []), *(process.info["environ"] or {}).values()]
+        if any(str(path) in word for word in words) and processes.alive(process):
+            found.append(process)
+    return [process for process in found if process.pid != os.getpid()]
