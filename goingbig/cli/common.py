@@ -1,0 +1,64 @@
+"""What `plan` and `sweep` share: how a command starts, fails and ends."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import typer
+
+from planner.errors import InputError
+
+BAD_INPUT = 2
+INTERRUPTED = 130  # as a shell reports SIGINT
+BROKEN_PIPE = 141  # and SIGPIPE
+
+
+def new_app(help: str) -> typer.Typer:
+    """An app with plain help, which reads the same in a terminal and through a pipe."""
+    return typer.Typer(
+        help=help,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def run(app: typer.Typer, name: str, args: Sequence[str] | None = None, **extra: Any) -> NoReturn:
+    """Run a command and exit with its status. Bad input is one message, never a traceback."""
+    status = 0
+    try:
+        try:
+            command = typer.main.get_command(app)
+            status = command.main(args, prog_name=name, standalone_mode=False, **extra) or 0
+        finally:
+            sys.stdout.flush()
+    except InputError as error:
+        status = _complain(name, str(error))
+    except typer.TyperException as error:
+        where = getattr(getattr(error, "ctx", None), "command_path", name)
+        status = _complain(name, f"{error.format_message()} See `{where} --help`.")
+    except (KeyboardInterrupt, typer.Abort):
+        status = INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes once more as it exits, which would fail in the same way.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = BROKEN_PIPE
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        status = _complain(name, f"{place}{error.strerror or error}.")
+    sys.exit(status)
+
+
+def _complain(name: str, message: str) -> int:
+    print(f"{name}: {message}", file=sys.stderr)
+    return BAD_INPUT
+
+
+def print_json(document: Any) -> None:
+    """NumPy's numbers are written as Python's."""
+    print(json.dumps(document, indent=2, default=lambda number: number.item()))
