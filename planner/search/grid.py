@@ -1,0 +1,171 @@
+"""Shapes crossed with layouts.
+
+The grid is never written out. It is cut into ladders: a ladder is one width in one layout, and
+its rungs are the depths that are valid there. Parameters, memory and step time all rise along a
+ladder, which is what lets a search skip most rungs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from planner import flags, neuron, rules
+from planner.errors import InputError
+from planner.hardware import MIB, Cluster
+from planner.job import Job, Num, Settings
+from planner.parameters import total_parameters
+from planner.search.layouts import CP, PP, TP, Arrays, Layouts, layouts_of
+from planner.search.shapes import shapes_of
+from planner.search.space import SHAPE_FIELDS, Space
+from planner.search.table import Table
+
+LEAST_BYTES_A_PARAMETER = 3  # an FP8 weight and a 16-bit gradient, the optimizer offloaded
+LADDERS_AT_ONCE = 200_000
+
+
+@dataclass(frozen=True)
+class Ladders:
+    common: Settings
+    arrays: Arrays  # the layout and width of each ladder
+    layers: np.ndarray  # the depth of every rung, of all ladders
+    low: np.ndarray  # each ladder's first and last rung, as indices into `layers`
+    high: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.low)
+
+    def take(self, rows: Any) -> Ladders:
+        arrays = {name: array[rows] for name, array in self.arrays.items()}
+        return replace(self, arrays=arrays, low=self.low[rows], high=self.high[rows])
+
+    def job(self, rungs: np.ndarray) -> Job:
+        return flags.make_job(self.common | self.arrays | {"num_layers": self.layers[rungs]})
+
+    def evaluate(self, rungs: np.ndarray, cluster: Cluster) -> Table:
+        """The figures of one rung of each ladder."""
+        arrays = self.arrays | {"num_layers": self.layers[rungs]}
+        return Table.evaluate(self.common, arrays, cluster)
+
+    def rung_of(self, parameters: Num) -> np.ndarray:
+        """About the first rung with this many parameters; past the last if none has."""
+        bottom, top = total_parameters(self.job(self.low)), total_parameters(self.job(self.high))
+        share = np.clip((parameters - bottom) / np.maximum(top - bottom, 1), 0, 1)
+        rung = self.low + np.ceil(share * (self.high - self.low) - 1e-6).astype(np.int64)
+        return np.where(top < parameters, self.high + 1, rung)
+
+    def every_rung(self) -> Ladders:
+        """The same jobs as ladders of one rung each."""
+        lengths = np.maximum(self.high - self.low + 1, 0)
+        single = self.take(np.repeat(np.arange(len(self)), lengths))
+        rungs = single.low + np.arange(len(single)) - np.repeat(lengths.cumsum() - lengths, lengths)
+        return replace(single, low=rungs, high=rungs)
+
+
+class Grid:
+    def __init__(self, space: Space, cluster: Cluster) -> None:
+        self.space, self.cluster = space, cluster
+        self.shapes = shapes_of(space)
+        self.variants = list(layouts_of(space, cluster))
+
+    def __len__(self) -> int:
+        """How many jobs there are, before the invalid ones are taken out."""
+        return len(self.shapes) * sum(map(len, self.variants))
+
+    def blocks(self) -> Iterator[Layouts]:
+        """The layouts, as many at a time as keep the arrays small."""
+        step = max(LADDERS_AT_ONCE // max(len(self.shapes.hidden), 1), 1)
+        for layouts in self.variants if len(self.shapes.hidden) else ():
+            for start in range(0, len(layouts), step):
+                yield layouts.take(slice(start, start + step))
+
+    def ceiling(self, layouts: Layouts, memory_mib: float) -> np.ndarray:
+        """More parameters than each layout could hold in this much memory a device."""
+        job = flags.make_job(layouts.common | layouts.arrays | dict.fromkeys(SHAPE_FIELDS, 1))
+        shards = np.maximum(job.tp, job.expert_tp * job.ep) * job.pp
+        return shards * memory_mib * MIB / LEAST_BYTES_A_PARAMETER
+
+    def ladders(self, layouts: Layouts, least: Num = 0, most: Num = math.inf) -> Ladders:
+        """The valid ladders that may have a rung with from `least` to `most` parameters."""
+        shapes = self.shapes
+        smallest, largest = self.parameter_range(layouts)
+        least, most = (np.broadcast_to(bound, len(layouts))[:, None] for bound in (least, most))
+        pairs = (largest >= least) & (smallest <= most)
+        pairs &= shapes.heads % layouts.arrays[TP][:, None] == 0  # a rule, applied early for speed
+        used = pairs.any(axis=1)
+        layouts = layouts.take(used)
+        layout, width = np.nonzero(pairs[used])
+
+        owner, depth = np.nonzero(self._valid_depths(layouts))
+        layers = shapes.layers[depth]
+        span = shapes.layers[-1] + 1
+        keys = owner * span + layers  # in order, so one search finds a rung of any layout
+        low = np.searchsorted(keys, layout * span + shapes.least_layers[width])
+        high = np.searchsorted(keys, layout * span + shapes.most_layers[width], side="right") - 1
+
+        some = low <= high
+        layout, width = layout[some], width[some]
+        widths = {"hidden_size": shapes.hidden[width], "num_attention_heads": shapes.heads[width]}
+        arrays = layouts.take(layout).arrays | widths
+        found = Ladders(layouts.common, arrays, layers, low[some], high[some])
+        if not len(found):
+            return found
+        return found.take(np.broadcast_to(rules.valid(found.job(found.low)), len(found)))
+
+    def parameter_range(self, layouts: Layouts) -> tuple[np.ndarray, np.ndarray]:
+        """Bounds on the parameters of each width, in any of these layouts."""
+        shapes, sequences = self.shapes, layouts.arrays["seq_length"]
+        width = {"hidden_size": shapes.hidden, "num_attention_heads": shapes.heads}
+        job = flags.make_job(
+            layouts.common
+            | width
+            | {TP: 1, "micro_batch_size": 1, "num_layers": shapes.least_layers}
+            | {"seq_length": sequences.min()}
+        )
+        padding = job.model.make_vocab_size_divisible_by * layouts.arrays[TP].max()
+        padded = job.replace(
+            num_layers=shapes.most_layers,
+            vocab_size=job.vocabulary + padding,
+            seq_length=sequences.max(),
+        )
+        return total_parameters(job), total_parameters(padded)
+
+    def _valid_depths(self, layouts: Layouts) -> np.ndarray:
+        """Which depths each layout accepts. No rule ties the depth to the width."""
+        shape = len(layouts), len(self.shapes.layers)
+        if not len(layouts):
+            return np.zeros(shape, dtype=bool)
+        settings = layouts.common | {name: row[:, None] for name, row in layouts.arrays.items()}
+        settings |= _agreeable_width(settings) | {"num_layers": self.shapes.layers[None, :]}
+        return np.broadcast_to(rules.valid(flags.make_job(settings)), shape)
+
+
+def _agreeable_width(settings: Settings) -> Settings:
+    """A width that every size of the layout divides."""
+    heads = settings[TP] * settings[CP] * max(settings.get("num_query_groups", 1), 1)
+    return {"num_attention_heads": heads, "hidden_size": heads * 384}
+
+
+def why_no_job(space: Space, cluster: Cluster) -> InputError:
+    """For a space with no valid job: the rule that its plainest job breaks."""
+    plain = {TP: 1, PP: 1, CP: 1, "micro_batch_size": 1} | space.common(cluster)
+    plain |= {name: values[0] for name, values in space.choices.items()}
+    width = _agreeable_width(plain)
+    if "hidden_size" in plain and "num_attention_heads" not in plain:
+        width["num_attention_heads"] = plain[TP]
+    elif "num_attention_heads" in plain:
+        width["hidden_size"] = plain["num_attention_heads"] * 384
+    job = flags.make_job(width | {"num_layers": 24 * plain[PP]} | plain)
+    try:
+        neuron.check_tensor_size(job, cluster)
+        rules.check(job)
+    except InputError as error:
+        return error
+    return InputError(
+        f"No model meets both the flags and the limits on its shape ({space.shape}). "
+        "Widen --head-sizes, --aspect or --max-layers, or fix fewer flags."
+    )

@@ -1,0 +1,135 @@
+"""What a search may vary, and the defaults at which it holds the rest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from planner.errors import InputError
+from planner.estimate import TOKENS_PER_PARAMETER
+from planner.hardware import Cluster
+from planner.job import DEFAULT_VOCABULARY, Num, Settings
+from planner.settings import Family, Stack
+
+SHAPE_FIELDS = ("num_layers", "hidden_size", "num_attention_heads")
+DEFAULT_SEQUENCE = {"gpt": 2048, "bert": 512}
+TOKENS_PER_STEP = 2**19  # GPT-3's batch for its small models (Brown et al. 2020, table 2.1)
+SEQUENCES_PER_GPU = 2
+MIN_UTILISATION = 0.10
+MOST_LAYERS = 1024
+SECONDS_A_DAY = 86_400
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShapeLimits:
+    """Proportions that people really train.
+
+    The aspect is hidden size over layers: 33 for GPT-2 XL, 128 for GPT-3, 195 for MT-NLG 530B.
+    """
+
+    head_sizes: tuple[int, ...] = (64, 80, 96, 128)
+    min_aspect: float = 32
+    max_aspect: float = 256
+    max_layers: int = 256
+
+    def __post_init__(self) -> None:
+        if not self.head_sizes or min(self.head_sizes) < 1:
+            raise InputError("Head sizes must be whole numbers above 0, such as 64,128.")
+        if not 0 <= self.min_aspect <= self.max_aspect or not self.max_aspect:
+            raise InputError(
+                f"The aspect cannot run from {self.min_aspect:g} to {self.max_aspect:g}. "
+                "Put the smaller bound first, such as 32:256."
+            )
+        if not 1 <= self.max_layers <= MOST_LAYERS:
+            raise InputError(f"The most layers must be from 1 to {MOST_LAYERS}.")
+
+    def __str__(self) -> str:
+        sizes = ", ".join(map(str, self.head_sizes))
+        return (
+            f"head sizes {sizes}; hidden size {self.min_aspect:g} to {self.max_aspect:g} "
+            f"times the layers; at most {self.max_layers} layers"
+        )
+
+
+ANY_SHAPE = ShapeLimits(head_sizes=tuple(range(8, 257, 8)), min_aspect=0, max_aspect=math.inf)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Space:
+    """A set of jobs. A field in neither `fixed` nor `choices` is searched or held by default."""
+
+    fixed: Settings = field(default_factory=dict)
+    choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # "gpus" may be one
+    family: Family = "gpt"
+    stack: Stack = "megatron-core"
+    shape: ShapeLimits = ShapeLimits()
+    min_utilisation: float = MIN_UTILISATION  # of the biggest models
+    tokens: float | None = None  # to train on; by default 20 a parameter
+    days: float | None = None  # in which to do so
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.min_utilisation < 1:
+            raise InputError("The floor on utilisation is a share from 0 to 1, such as 0.2.")
+        for name, value in (("days", self.days), ("tokens", self.tokens)):
+            if value is not None and not 0 < value < math.inf:
+                raise InputError(f"--{name} must be a number above 0, not {value:g}.")
+        for name, values in self.choices.items():
+            if not len(values):
+                raise InputError(f"There is no {name.replace('_', '-')} to choose from.")
+
+    def sets(self, *names: str) -> bool:
+        """Whether the user has fixed, or given choices for, any of these fields."""
+        return any(name in self.fixed or name in self.choices for name in names)
+
+    def values(self, name: str, otherwise: Sequence[Any] = ()) -> Sequence[Any]:
+        """What the user allows of a field, or `otherwise`."""
+        if name in self.choices:
+            return self.choices[name]
+        return [self.fixed[name]] if name in self.fixed else otherwise
+
+    def fixing(self, **settings: Any) -> Space:
+        choices = {name: values for name, values in self.choices.items() if name not in settings}
+        return replace(self, fixed=self.fixed | settings, choices=choices)
+
+    @property
+    def has_one_model(self) -> bool:
+        return all(len(self.values(name)) == 1 for name in SHAPE_FIELDS)
+
+    @property
+    def sequences(self) -> Sequence[int]:
+        positions = self.fixed.get("max_position_embeddings") or math.inf
+        return self.values("seq_length", [min(DEFAULT_SEQUENCE[self.family], positions)])
+
+    def common(self, cluster: Cluster) -> Settings:
+        """The settings that every job shares: the user's, over the held defaults."""
+        held: Settings = {"gpus": cluster.gpus, "seq_length": self.sequences[0]}
+        if not self.sets("fp16", "bf16"):
+            held["bf16" if cluster.device.bf16 else "fp16"] = True
+        if self.stack == "megatron-core" and not self.sets("spec", "use_legacy_models"):
+            held["transformer_impl"] = "transformer_engine"
+        return held | self.fixed | {"family": self.family, "stack": self.stack}
+
+    def held(self, cluster: Cluster) -> list[str]:
+        """The defaults that stand in for what the user did not set, in words."""
+        engine = self.stack == "megatron-core" and cluster.device.kind != "neuron"
+        defaults = {
+            ("fp16", "bf16"): "bf16" if cluster.device.bf16 else "fp16",
+            ("seq_length",): f"sequence {self.sequences[0]:,}",
+            ("vocab_size",): f"vocabulary {DEFAULT_VOCABULARY[self.family]:,}",
+            ("global_batch_size",): "a global batch of about 0.5M tokens and 2 sequences a device",
+            ("transformer_impl", "spec", "use_legacy_models"): engine * "Transformer Engine layers",
+            ("optimizer", "use_precision_aware_optimizer", "optimizer_cpu_offload"): (
+                "fp32 Adam on the device"
+            ),
+        }
+        return [words for names, words in defaults.items() if words and not self.sets(*names)]
+
+    def floor(self, cluster: Cluster) -> float:
+        """The least utilisation. CPU ranks have no speed worth judging."""
+        return 0.0 if cluster.device.kind == "cpu" else self.min_utilisation
+
+    def in_time(self, parameters: Num, tokens_per_second: Num) -> Num:
+        tokens = self.tokens or TOKENS_PER_PARAMETER * parameters
+        return tokens / tokens_per_second <= (self.days or math.inf) * SECONDS_A_DAY

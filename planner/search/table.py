@@ -1,0 +1,117 @@
+"""Many jobs with their figures, a row each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from planner import flags
+from planner.estimator import evaluate
+from planner.hardware import Cluster
+from planner.job import Job, Num, Settings
+from planner.search.layouts import EP, PP, TP, VIRTUAL, Arrays
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    common: Settings
+    settings: Arrays  # what differs from row to row
+    parameters: np.ndarray
+    peak_allocated_mib: np.ndarray
+    device_mib: np.ndarray
+    error_mib: np.ndarray
+    fits: np.ndarray
+    step_ms: np.ndarray
+    utilisation: np.ndarray
+    tokens_per_second: np.ndarray
+
+    @classmethod
+    def empty(cls) -> Table:
+        return cls(common={}, settings={}, **{name: np.empty(0, bool) for name in _FIGURES})
+
+    @classmethod
+    def evaluate(cls, common: Settings, settings: Arrays, cluster: Cluster) -> Table:
+        """The figures of jobs that share `common`. They must be valid."""
+        job = flags.make_job(common | settings)
+        figures = evaluate(job, cluster)
+        found = {name: getattr(figures, name) for name in _FIGURES if name != "tokens_per_second"}
+        found["tokens_per_second"] = job.tokens_per_step / figures.step_ms * 1000
+        rows = len(next(iter(settings.values())))
+        arrays = {name: np.broadcast_to(array, rows) for name, array in found.items()}
+        return cls(common=common, settings=settings, **arrays)
+
+    @classmethod
+    def join(cls, tables: Sequence[Table]) -> Table:
+        tables = [table for table in tables if len(table)]
+        if len(tables) < 2:
+            return tables[0] if tables else cls.empty()
+        first = tables[0].common
+        names = {name for table in tables for name in table.settings}
+        for table in tables:
+            names |= {n for n in {*first, *table.common} if first.get(n) != table.common.get(n)}
+        return cls(
+            common={name: value for name, value in first.items() if name not in names},
+            settings={n: np.concatenate([t.column(n) for t in tables]) for n in sorted(names)},
+            **{name: np.concatenate([getattr(t, name) for t in tables]) for name in _FIGURES},
+        )
+
+    def __len__(self) -> int:
+        return len(self.parameters)
+
+    def take(self, rows: Any) -> Table:
+        """The rows at these indices, or where this mask is true."""
+        return Table(
+            common=self.common,
+            settings={name: array[rows] for name, array in self.settings.items()},
+            **{name: getattr(self, name)[rows] for name in _FIGURES},
+        )
+
+    def column(self, name: str) -> np.ndarray:
+        """Any field of the jobs, whether or not it varies."""
+        if name in self.settings:
+            return self.settings[name]
+        value = self.common[name] if name in self.common else flags.BY_FIELD[name].default
+        column = np.empty(len(self), type(value) if isinstance(value, int | float) else object)
+        column.fill(value)
+        return column
+
+    def job(self, row: int) -> Job:
+        settings = self.common | {name: array.item(row) for name, array in self.settings.items()}
+        if settings.get(VIRTUAL) and settings["stack"] != "megatron-core":
+            chunks = settings.pop(VIRTUAL) * settings[PP]  # older stacks know only the other flag
+            settings["num_layers_per_virtual_pipeline_stage"] = settings["num_layers"] // chunks
+        return flags.make_job(settings)
+
+    def jobs(self) -> list[Job]:
+        return [self.job(row) for row in range(len(self))]
+
+    def ranked(self) -> Table:
+        """The biggest first. Ties go to throughput, then to the job that needs less memory."""
+        return self.take(np.lexsort((self.device_mib, -self.tokens_per_second, -self.parameters)))
+
+    @property
+    def strategy(self) -> np.ndarray:
+        names = (TP, PP, EP, "gpus", "recompute_granularity")
+        return strategy_of({name: self.column(name) for name in names})
+
+    def distinct(self, count: int) -> Table:
+        """The best row of each of the best `count` strategies, best first."""
+        if not len(self):
+            return self
+        ranked = self.ranked()
+        _, firsts = np.unique(ranked.strategy, return_index=True)
+        return ranked.take(np.sort(firsts)[:count])
+
+
+_FIGURES = [column.name for column in fields(Table) if column.name not in ("common", "settings")]
+
+
+def strategy_of(settings: Settings) -> Num:
+    """A number that is the same for near copies: one split of the model, one kind of recompute."""
+    code = np.int64(settings.get("recompute_granularity") == "full")
+    for name, limit in (("gpus", 2**18), (TP, 2**12), (PP, 2**12), (EP, 2**12)):
+        code = code * limit + settings[name]
+    return code
