@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import typer
@@ -28,20 +28,30 @@ def new_app(help: str) -> typer.Typer:
     )
 
 
-def run(app: typer.Typer, name: str, args: Sequence[str] | None = None, **extra: Any) -> NoReturn:
-    """Run a command and exit with its status. Bad input is one message, never a traceback."""
+def run(
+    app: typer.Typer,
+    name: str,
+    args: Sequence[str] | None = None,
+    hint: Callable[[str], str] = lambda option: "",
+    obj: Any = None,
+) -> NoReturn:
+    """Run a command and exit with its status. Bad input is one message, never a traceback.
+
+    `hint` may know something better to say about an unknown option. `obj` goes to the context.
+    """
     status = 0
     try:
         try:
             command = typer.main.get_command(app)
-            status = command.main(args, prog_name=name, standalone_mode=False, **extra) or 0
+            status = command.main(args, prog_name=name, standalone_mode=False, obj=obj) or 0
         finally:
             sys.stdout.flush()
     except InputError as error:
         status = _complain(name, str(error))
     except typer.TyperException as error:
         where = getattr(getattr(error, "ctx", None), "command_path", name)
-        status = _complain(name, f"{error.format_message()} See `{where} --help`.")
+        usual = f"{error.format_message().rstrip('.')}. See `{where} --help`."
+        status = _complain(name, hint(getattr(error, "option_name", "")) or usual)
     except (KeyboardInterrupt, typer.Abort):
         status = INTERRUPTED
     except BrokenPipeError:

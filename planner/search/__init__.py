@@ -5,8 +5,17 @@ crosses them, and the searches walk the grid.
 """
 
 from planner.search.biggest import biggest
-from planner.search.exhaustive import candidates, fastest, smallest
+from planner.search.exhaustive import candidates, fastest, smallest, workable
 from planner.search.space import ShapeLimits, Space
 from planner.search.table import Table
 
-__all__ = ["ShapeLimits", "Space", "Table", "biggest", "candidates", "fastest", "smallest"]
+__all__ = [
+    "ShapeLimits",
+    "Space",
+    "Table",
+    "biggest",
+    "candidates",
+    "fastest",
+    "smallest",
+    "workable",
+]

@@ -1,0 +1,28 @@
+"""What `plan devices` lists."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from planner.budget import describe
+from planner.detect import detect
+from planner.hardware import devices
+from planner.instances import instances
+
+
+def listing() -> dict[str, Any]:
+    found = detect()
+    return {
+        "devices": [asdict(device) for device in devices().values()],
+        "instances": [
+            vars(instance) | {"device": instance.device.name} for instance in instances().values()
+        ],
+        "detected": found
+        and {
+            "gpu": found.device.name,
+            "gpus": found.gpus,
+            "memory_mib": found.device.memory_mib,
+            "assumed": f"{describe(found)} {found.assumption}",
+        },
+    }

@@ -1,0 +1,66 @@
+"""Plain text that reads the same in a terminal of 80 columns and through a pipe."""
+
+from __future__ import annotations
+
+import shlex
+import textwrap
+from collections.abc import Iterable, Sequence
+
+import typer
+
+WIDTH = 80
+
+
+def heading(text: str) -> str:
+    return "\n".join(typer.style(line, bold=True) for line in textwrap.wrap(text, WIDTH))
+
+
+def paragraph(text: str, first: str = "", rest: str | None = None) -> str:
+    """Wrapped text. Flags and paths stay whole, so that they can be copied."""
+    return textwrap.fill(
+        text,
+        WIDTH,
+        initial_indent=first,
+        subsequent_indent=" " * len(first) if rest is None else rest,
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
+
+
+def facts(labelled: Iterable[tuple[str, str]]) -> str:
+    """Paragraphs beside their labels, without the empty ones."""
+    return "\n".join(paragraph(text, f"{label:<10}") for label, text in labelled if text)
+
+
+def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]:
+    """A line a row. The columns at the `left` indices are aligned left, the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if index in left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def command(words: Sequence[str]) -> str:
+    """A shell command over several lines, each flag beside its values."""
+    groups: list[str] = []
+    for word in map(shlex.quote, words):
+        if word.startswith("--") or not groups:
+            groups.append(word)
+        else:
+            groups[-1] += f" {word}"
+    lines = [f"  {groups[0]}"]
+    for group in groups[1:]:
+        if len(lines[-1]) + len(group) + len("  \\") > WIDTH:
+            lines.append(f"    {group}")
+        else:
+            lines[-1] += f" {group}"
+    return " \\\n".join(lines)
+
+
+def show(sections: Iterable[str]) -> None:
+    """Print with a blank line between sections. Styles are dropped unless a terminal reads them."""
+    typer.echo("\n\n".join(filter(None, sections)))
