@@ -1,0 +1,70 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from planner import rules
+from planner.errors import InputError
+from tests.support.jobs import job
+
+TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
+
+
+@pytest.mark.parametrize(
+    ("args", "gpus", "words"),
+    [
+        (
+            f"{TP} 3",
+            3,
+            f"--num-attention-heads 16 is not divisible by {TP} 3. Make the first 15 or",
+        ),
+        (f"{TP} 4 {PP} 3", 16, "tensor 4 x pipeline 3 = 12 does not divide 16 GPUs"),
+        (f"{PP} 5", 5, "--num-layers 24 is not divisible"),
+        ("--num-attention-heads 24", 1, "--hidden-size 2048 is not divisible"),
+        ("--global-batch-size 6", 4, "Make the first 4 or 8"),
+        ("--max-position-embeddings 512", 1, "is longer than --max-position-embeddings 512"),
+        ("--num-layers 0", 1, "--num-layers must be at least 1"),
+        (f"{TP} 0", 1, f"{TP} must be at least 1"),
+        ("--num-layers 20000", 1, "limited to 10,000"),
+        ("--hidden-size 2000000000", 1, "past the limit"),
+        (f"{PP} 2 --num-virtual-stages-per-pipeline-rank 2", 2, "in groups of 2"),
+        (f"{PP} 4 --decoder-first-pipeline-num-layers 4", 4, "leave 20 layers for 3 other stages"),
+        (f"{PP} 2 --pipeline-model-parallel-layout Et*3|t*3L", 2, "has 6 of 't'"),
+        (f"{PP} 2 --pipeline-model-parallel-layout E(t*9999)*9999L", 2, "at most 10,000"),
+        ("--num-experts 8 --moe-layer-freq __import__('os')", 1, "zeros and ones"),
+        ("--num-experts 8 --moe-layer-freq [1]*9999*9999", 1, "zeros and ones"),
+        ("--num-experts 8 --moe-layer-freq [0,1]", 1, "lists 2 layers"),
+        (f"--num-experts 8 {TP} 2", 2, "needs --sequence-parallel"),
+        ("--context-parallel-size 2 --transformer-impl local", 2, "transformer_engine"),
+        ("--exp-avg-dtype bf16", 1, "needs --use-precision-aware-optimizer"),
+        ("--recompute-granularity selective --recompute-modules attn", 1, "core_attn"),
+    ],
+)
+def test_a_broken_rule_shows_its_arithmetic(args, gpus, words):
+    broken = job(args, gpus=gpus)
+    with pytest.raises(InputError) as refusal:
+        rules.check(broken)
+    assert words in str(refusal.value)
+
+
+def test_the_mask_of_many_jobs_is_the_check_of_each():
+    options = {
+        "tensor_model_parallel_size": [1, 2, 3, 4],
+        "pipeline_model_parallel_size": [1, 2, 3],
+        "num_layers": [8, 12],
+        "num_virtual_stages_per_pipeline_rank": [1, 2],
+        "global_batch_size": [12, 18],
+    }
+    rows = [dict(zip(options, row, strict=True)) for row in itertools.product(*options.values())]
+    base = job(gpus=12)
+
+    def passes(row):
+        try:
+            rules.check(base.replace(**row))
+        except InputError:
+            return False
+        return True
+
+    mask = rules.valid(base.replace(**{key: np.array([r[key] for r in rows]) for key in options}))
+    assert mask.tolist() == [passes(row) for row in rows]
+    assert 0 < mask.sum() < len(rows)
