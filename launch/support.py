@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from launch.trial import DeviceName
-from planner import flags
+from planner import flags, kernels
 from planner.errors import InputError
+from planner.hardware import Device
 from planner.job import Job, Settings
 
 APEX_KERNELS = {
@@ -61,6 +62,28 @@ def check(job: Job, device: DeviceName) -> None:
     """Raise `InputError` if the worker cannot run the job."""
     if reason := unsupported(job, device):
         raise InputError(reason)
+
+
+def stand_ins(job: Job, card: Device, device: DeviceName) -> list[str]:
+    """Sentences on what the worker runs in place of what the job names."""
+    notes = []
+    if device != "cuda" and job.transformer_engine:
+        notes.append(
+            "Transformer Engine did not run. Megatron's local layers stood in for it, made to "
+            f"allocate as its layers and its {kernels.attention(job, card)} attention do."
+        )
+    if device != "cuda" and job.training.use_legacy_models:
+        notes.append("Megatron Core's layers stood in for the legacy model classes.")
+    if device != "cuda" and job.model.num_experts:
+        if job.training.moe_grouped_gemm or job.training.moe_permute_fusion:
+            notes.append("Experts ran one by one and unfused, in place of the Engine's kernels.")
+        if device == "virtual":
+            notes.append("Tokens were routed evenly. An expert that gets more needs more memory.")
+    if job.sequence_shards > 1 and not job.transformer_engine and not installed("apex"):
+        notes.append(
+            "Sequence parallelism ran on torch's norm. Megatron-LM itself needs Apex for that."
+        )
+    return notes
 
 
 def _objections(job: Job, device: DeviceName) -> Iterator[str]:

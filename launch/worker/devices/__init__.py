@@ -1,0 +1,1 @@
+"""Where a rank computes: a GPU, a CPU that stands in for one, or shapes alone."""

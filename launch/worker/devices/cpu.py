@@ -1,0 +1,39 @@
+"""Real training on CPU ranks over gloo, in the memory that a GPU would need."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from launch.trial import DeviceName, Request
+from launch.worker.devices.base import process_group
+from launch.worker.devices.ledger import Ledger
+from launch.worker.devices.operators import MATRIX_PRODUCTS
+from launch.worker.devices.stand_in import StandIn, limit_bytes
+from launch.worker.place import Place
+
+
+class Cpu(StandIn):
+    """The budget holds for allocated bytes: a CPU has no segments to fragment."""
+
+    name: DeviceName = "cpu"
+    torch_device = torch.device("cpu")
+
+    def __init__(self, request: Request, place: Place) -> None:
+        super().__init__(request, place, Ledger(allocated_limit=limit_bytes(request, place)))
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        with process_group("gloo", self.request, self.place), self.accounting(compute):
+            yield
+
+
+def compute(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Half-precision products go through fp32: as tensor cores add, and far faster on a CPU."""
+    if operator in MATRIX_PRODUCTS and args[0].dtype in (torch.float16, torch.bfloat16):
+        return operator(*(matrix.float() for matrix in args), **kwargs).to(args[0].dtype)
+    return operator(*args, **kwargs)

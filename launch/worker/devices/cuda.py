@@ -1,0 +1,107 @@
+"""A real NVIDIA GPU, with NCCL."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pynvml
+import torch
+
+from launch.trial import DeviceName, Phase, Request
+from launch.worker.devices.base import process_group
+from launch.worker.place import Place
+from planner.hardware import MIB
+from planner.memory.overhead import outside_mib
+
+SAME_CARD = 0.99  # a budget this near to the card's memory is the card, and needs no cap
+
+
+class Cuda:
+    name: DeviceName = "cuda"
+
+    def __init__(self, request: Request, place: Place) -> None:
+        self.request = request
+        self.place = place
+        # Megatron orders its overlapped collectives by this. CUDA reads it when it starts.
+        if request.job.tp > 1 or request.job.cp > 1:
+            os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+        if not torch.cuda.is_available():
+            raise RuntimeError("No CUDA GPUs are available. Try --device cpu or virtual.")
+        # Slurm may show each task its own GPU alone.
+        self.torch_device = torch.device("cuda", place.local_rank % torch.cuda.device_count())
+        self._notes: list[str] = []
+        self._peak_reserved_mib = 0.0
+        self._device_mib = 0.0
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        torch.cuda.set_device(self.torch_device)
+        self._cap()
+        with process_group("nccl", self.request, self.place):
+            yield
+
+    def _cap(self) -> None:
+        """Make a larger card run out where one of the budget's size would."""
+        job, cluster = self.request.job, self.request.cluster
+        card_mib = torch.cuda.mem_get_info(self.torch_device)[1] / MIB
+        if cluster.budget_mib < SAME_CARD * card_mib:
+            stage = self.place.stage(job)
+            limit = max(float(cluster.budget_mib - outside_mib(job, cluster, stage)), 0.0)
+            torch.cuda.set_per_process_memory_fraction(limit / card_mib, self.torch_device)
+            self._notes.append(
+                f"PyTorch was capped at {limit:,.0f} MiB of the card's {card_mib:,.0f}: "
+                "the budget, less the CUDA context and NCCL as estimated."
+            )
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.torch_device)
+
+    def allocated_mib(self) -> float:
+        return torch.cuda.memory_allocated(self.torch_device) / MIB
+
+    def start_phase(self, phase: Phase) -> None:
+        self._sample()
+        torch.cuda.reset_peak_memory_stats(self.torch_device)
+
+    def peak_mib(self) -> float:
+        return torch.cuda.max_memory_allocated(self.torch_device) / MIB
+
+    def release(self) -> None:
+        torch.cuda.empty_cache()
+
+    def findings(self) -> dict[str, Any]:
+        self._sample()
+        return {
+            "peak_reserved_mib": self._peak_reserved_mib,
+            "device_mib": self._device_mib or None,
+            "notes": self._notes,
+            "software": {
+                "gpu": torch.cuda.get_device_name(self.torch_device),
+                "cuda": str(torch.version.cuda),
+            },
+        }
+
+    def _sample(self) -> None:
+        """The allocator keeps what it took, so the end of a phase shows the phase's most."""
+        reserved = torch.cuda.max_memory_reserved(self.torch_device) / MIB
+        self._peak_reserved_mib = max(self._peak_reserved_mib, reserved)
+        uuid = torch.cuda.get_device_properties(self.torch_device).uuid
+        self._device_mib = max(self._device_mib, process_mib(f"GPU-{uuid}"))
+
+
+def process_mib(uuid: str) -> float:
+    """What NVML says that this process holds of a GPU; 0 if NVML will not say.
+
+    In a container NVML gives the host's process ids, so all that is in use has to count.
+    """
+    try:
+        pynvml.nvmlInit()
+        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        mine = sum(p.usedGpuMemory or 0 for p in processes if p.pid == os.getpid())
+        return (mine or pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).used) / MIB
+    except pynvml.NVMLError:
+        return 0.0

@@ -1,0 +1,86 @@
+"""What the `cpu` and `virtual` devices share: a GPU's memory account, without the GPU."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from launch.trial import Phase, Request
+from launch.worker.devices.ledger import Entry, Ledger
+from launch.worker.devices.operators import Accounting, Kernel
+from launch.worker.patches import kernels, no_cuda, transformer_engine
+from launch.worker.place import Place
+from planner.hardware import MIB
+from planner.memory.overhead import outside_mib, workspace_mib
+
+LARGEST_TENSORS = 12  # kinds of tensor that a report names
+
+
+def limit_bytes(request: Request, place: Place) -> float:
+    """What is left of the budget for PyTorch's allocator."""
+    job, cluster = request.job, request.cluster
+    return float(cluster.budget_mib - outside_mib(job, cluster, place.stage(job))) * MIB
+
+
+class StandIn:
+    torch_device: torch.device
+
+    def __init__(self, request: Request, place: Place, ledger: Ledger) -> None:
+        self.request = request
+        self.place = place
+        self.ledger = ledger
+        self._earlier_peak = (0, 0)
+
+    @contextmanager
+    def accounting(self, kernel: Kernel) -> Iterator[None]:
+        job, cluster = self.request.job, self.request.cluster
+        with ExitStack() as undo:
+            no_cuda.apply(undo, self.torch_device)
+            kernels.apply(undo, job, self.ledger)
+            if job.transformer_engine:
+                transformer_engine.apply(undo, job, cluster.device, self.ledger)
+            workspace = int(workspace_mib(job, cluster) * MIB)
+            undo.enter_context(Accounting(self.ledger, self.torch_device, kernel, workspace))
+            yield
+
+    def synchronize(self) -> None:
+        """Nothing is ever queued."""
+
+    def allocated_mib(self) -> float:
+        return self.ledger.allocated / MIB
+
+    def start_phase(self, phase: Phase) -> None:
+        self._earlier_peak = self.highest
+        self.ledger.reset_peak()
+
+    def peak_mib(self) -> float:
+        return self.ledger.peak / MIB
+
+    def release(self) -> None:
+        self.ledger.allocator.empty_cache()
+
+    @property
+    def highest(self) -> tuple[int, int]:
+        """The peak over all phases, and its position in the ledger's events."""
+        return max(self._earlier_peak, (self.ledger.peak, self.ledger.peak_at))
+
+    def alive_at_peak(self) -> list[Entry]:
+        return self.ledger.alive_at(self.highest[1])
+
+    def findings(self) -> dict[str, Any]:
+        largest = list(by_kind(self.alive_at_peak()).items())[:LARGEST_TENSORS]
+        return {"largest_tensors_mib": dict(largest), "failed_allocation": self.ledger.failure}
+
+
+def by_kind(entries: list[Entry]) -> dict[str, float]:
+    """MiB for each group of like tensors, the largest first."""
+    kinds = Counter((str(entry), entry.nbytes) for entry in entries)
+    sizes = {
+        (f"{count} x {name}" if count > 1 else name): count * nbytes / MIB
+        for (name, nbytes), count in kinds.items()
+    }
+    return dict(sorted(sizes.items(), key=lambda item: -item[1]))

@@ -1,0 +1,54 @@
+"""The virtual GPU: one process plays one rank of a job of any size, on tensors without data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from launch.trial import DeviceName, Request
+from launch.worker.devices import allocator
+from launch.worker.devices.ledger import Ledger
+from launch.worker.devices.shapes import Shapes
+from launch.worker.devices.stand_in import StandIn, limit_bytes
+from launch.worker.patches import no_data
+from launch.worker.place import Place
+from planner.hardware import MIB
+
+
+class Virtual(StandIn):
+    """The budget holds for reserved bytes, so a trace fails where CUDA would."""
+
+    name: DeviceName = "virtual"
+    torch_device = torch.device("meta")
+
+    def __init__(self, request: Request, place: Place) -> None:
+        self.limit = limit_bytes(request, place)
+        super().__init__(request, place, Ledger(reserved_limit=self.limit))
+        self.ledger.past_limit = bool(request.options.get("past_budget"))
+        self.shapes = Shapes()
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            no_data.join_absent_ranks(undo, self.place)
+            undo.enter_context(self.accounting(self.shapes.compute))
+            no_data.apply(undo, self.shapes.known)
+            yield
+
+    def findings(self) -> dict[str, Any]:
+        """With the reserve on a device that has room to spare, and the least that would do."""
+        ledger = self.ledger
+        if ledger.failure and not ledger.past_limit:
+            return super().findings() | {"peak_reserved_mib": ledger.allocator.peak_reserved / MIB}
+        roomy = allocator.replay(ledger.events) or 0
+        peak = self.highest[0]
+        if ledger.failure:
+            needed = allocator.least_limit(ledger.events, max(peak, self.limit), roomy)
+        else:
+            needed = allocator.least_limit(ledger.events, peak, ledger.allocator.peak_reserved)
+        outside = self.request.cluster.budget_mib * MIB - self.limit
+        sizes = {"peak_reserved_mib": roomy / MIB, "device_mib": (needed + outside) / MIB}
+        return super().findings() | sizes

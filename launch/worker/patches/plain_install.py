@@ -1,0 +1,71 @@
+"""What Megatron Core needs in order to train with nothing but `pip install`, on any device."""
+
+from __future__ import annotations
+
+import copy
+import queue
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partialmethod
+from typing import Any
+
+import torch
+
+from launch.worker.patches import megatron, replace, wrap
+
+
+@contextmanager
+def applied() -> Iterator[None]:
+    with ExitStack() as undo:
+        # Without the Engine or Apex, Megatron takes torch's AdamW. On CUDA that defaults to a
+        # path that holds another fp32 copy of every parameter during the step.
+        fused = partialmethod(torch.optim.AdamW.__init__, fused=True)
+        replace(undo, torch.optim.AdamW, "__init__", fused)
+
+        norm = megatron("transformer.torch_norm:WrappedTorchNorm")
+        wrap(undo, norm, "__new__", _sequence_parallel_norm)
+
+        # 0.16 leaves this name undefined without the Engine, and the router then fails on it.
+        experts = megatron("transformer.moe.moe_utils")
+        replace(undo, experts, "te_general_gemm", getattr(experts, "te_general_gemm", None))
+
+        # 0.16 starts a server process for this queue, which outlives a failed save. A save that
+        # is waited for fills and reads the queue in one process.
+        writer = megatron("dist_checkpointing.strategies.filesystem_async")
+        replace(undo, writer, "_get_write_results_queue", queue.Queue)
+
+        distributed = megatron("optimizer.distrib_optimizer:DistributedOptimizer")
+        wrap(undo, distributed, "sharded_state_dict", _with_adam_state)
+        wrap(undo, distributed, "load_state_dict", _with_own_step_counts)
+        yield
+
+
+def _sequence_parallel_norm(
+    make: Callable[..., torch.nn.Module], cls: type, config: Any, *args: Any, **kwargs: Any
+) -> torch.nn.Module:
+    """Megatron refuses torch's norm under sequence parallelism, yet it needs only a mark."""
+    plain = copy.copy(config)
+    plain.sequence_parallel = False
+    norm = make(cls, plain, *args, **kwargs)
+    for parameter in norm.parameters():
+        parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+    return norm
+
+
+def _with_adam_state(describe: Callable[..., Any], optimizer: Any, *args: Any, **kw: Any) -> Any:
+    """To load, the distributed optimizer asks torch's Adam for a step count that it lacks yet."""
+    adam = optimizer.optimizer
+    if isinstance(adam, torch.optim.AdamW) and not adam.state:
+        optimizer.init_state_fn(adam, optimizer.config)
+        for parameter, state in adam.state.items():
+            state["step"] = parameter.new_zeros(())
+    return describe(optimizer, *args, **kw)
+
+
+def _with_own_step_counts(load: Callable[..., None], optimizer: Any, state_dict: Any) -> None:
+    """It then gives all parameters one count, which Adam would raise once for each of them."""
+    load(optimizer, state_dict)
+    if isinstance(adam := optimizer.optimizer, torch.optim.AdamW):
+        for group in adam.param_groups:
+            for parameter in group["params"]:
+                adam.state[parameter]["step"] = parameter.new_full((), group["step"])

@@ -1,0 +1,157 @@
+"""The trial: build, train, evaluate, save, load as a resumed job would, and train on.
+
+Each phase is here because real jobs fail in it after passing the ones before (docs/trials.md).
+"""
+
+from __future__ import annotations
+
+import gc
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import TYPE_CHECKING
+
+from launch.trial import Outcome, Phase, Request
+from launch.worker.reporter import Reporter
+from planner.estimator import estimate
+
+if TYPE_CHECKING:
+    from launch.worker.devices.base import Device
+    from launch.worker.workloads.base import Step, Workload
+
+WARM_UP_STEPS = 2  # kernels are compiled in the first; the second is the first with Adam's state
+TRACED_STEPS = 2  # so without data, every later step would repeat the second
+MOST_SKIPS = 40  # in a row: enough to halve Megatron's default loss scale of 2**32 down to 1
+LOSS_TOLERANCE = 2e-4  # relative: GPU kernels do not add in a fixed order
+
+
+class Failure(Exception):
+    """The trial ran, and showed that the job does not work."""
+
+    def __init__(self, outcome: Outcome, reason: str) -> None:
+        super().__init__(reason)
+        self.outcome = outcome
+
+
+class Trial:
+    def __init__(self, request: Request, device: Device, workload: Workload, reporter: Reporter):
+        self.request = request
+        self.device = device
+        self.workload = workload
+        self.reporter = reporter
+        self.has_data = device.name != "virtual"
+
+    def run(self) -> None:
+        with self.phase("build"):
+            self.build()
+        with self.phase("train"):
+            steps_taken = self.train()
+        with self.phase("evaluate"):
+            self.evaluate()
+        if self.has_data:
+            self.save_and_resume(steps_taken)
+        else:
+            self.estimate_save_and_load()
+
+    @contextmanager
+    def phase(self, name: Phase) -> Iterator[None]:
+        self.device.start_phase(name)
+        self.reporter.update(phase=name)
+        try:
+            yield
+            self.device.synchronize()
+        finally:
+            peak = max(self.device.peak_mib(), self.reporter.report.peak_allocated_mib.get(name, 0))
+            self.reporter.add(peak_allocated_mib={name: peak})
+
+    def build(self) -> None:
+        built, planned = self.workload.build(self.request.seed), self.workload.planned_parameters
+        self.reporter.add(
+            parameters=built, software=self.workload.software(), notes=self.workload.notes()
+        )
+        if planned is not None and built != planned:
+            stage = self.reporter.report.stage
+            reason = (
+                f"Stage {stage} was built with {built:,} parameters, not the {planned:,} planned."
+            )
+            raise Failure("invalid", reason)
+
+    def train(self) -> int:
+        """Train until enough steps were applied. Gives the steps taken, skipped ones too."""
+        wanted = self.workload.steps if self.has_data else TRACED_STEPS
+        if self.request.timed and self.has_data:
+            wanted = max(wanted, WARM_UP_STEPS + self.request.steps)
+        applied = skips_in_a_row = 0
+        for index in count():
+            if applied == wanted:
+                break
+            started = time.perf_counter()
+            step = self.step(index)
+            milliseconds = (time.perf_counter() - started) * 1000
+            applied += step.applied
+            skips_in_a_row = 0 if step.applied else skips_in_a_row + 1
+            if self.has_data:
+                timed = self.workload.full_batch and step.applied and applied > WARM_UP_STEPS
+                self.reporter.add(
+                    optimizer_steps=applied,
+                    skipped_steps=index + 1 - applied,
+                    losses=[step.loss],
+                    step_ms=[milliseconds] * timed,
+                )
+            if skips_in_a_row == MOST_SKIPS:
+                reason = (
+                    f"{MOST_SKIPS} steps in a row were skipped: the gradients overflow in fp16."
+                )
+                raise Failure("diverged", reason)
+        self.reporter.update(resident_mib=self.device.allocated_mib())
+        return index
+
+    def step(self, index: int) -> Step:
+        step = self.workload.step(index)
+        self.device.synchronize()
+        if not math.isfinite(step.loss):
+            raise Failure("diverged", f"The loss was {step.loss} at step {index + 1}.")
+        return step
+
+    def evaluate(self) -> None:
+        metrics = self.workload.evaluate()
+        if not math.isfinite(metrics["eval_loss"]):
+            raise Failure("diverged", f"The loss on held-out data was {metrics['eval_loss']}.")
+        if self.has_data:
+            self.reporter.add(metrics=metrics)
+
+    def save_and_resume(self, index: int) -> None:
+        path = self.reporter.folder.checkpoint
+        with self.phase("save"):
+            self.workload.save(path)
+        with self.phase("train"):
+            uninterrupted = self.go_on(index)
+        self.workload.free()
+        gc.collect()
+        self.device.release()
+        with self.phase("load"):
+            self.workload.build(self.request.seed + 1)  # other weights, so that a lost one shows
+            self.workload.load(path)
+        with self.phase("resume"):
+            for name, loss in self.go_on(index).items():
+                if not math.isclose(loss, uninterrupted[name], rel_tol=LOSS_TOLERANCE):
+                    reason = (
+                        f"After resuming, {name} was {loss:.6g}; "
+                        f"without the interruption it was {uninterrupted[name]:.6g}."
+                    )
+                    raise Failure("checkpoint-failed", reason)
+
+    def go_on(self, index: int) -> dict[str, float]:
+        """The next step's loss shows the weights. The loss after it shows the optimizer's state."""
+        return {
+            "the next step's loss": self.workload.step(index).loss,
+            "the loss after the next step": self.workload.evaluate()["eval_loss"],
+        }
+
+    def estimate_save_and_load(self) -> None:
+        stages = estimate(self.request.job, self.request.cluster).stages
+        moments = stages[self.reporter.report.stage].moments_mib
+        peaks = {name: moments[name] for name in ("save", "load")}
+        self.reporter.add(peak_allocated_mib=peaks, estimated_phases=list(peaks))
