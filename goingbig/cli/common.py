@@ -6,53 +6,28 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
-
-import typer
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from planner.errors import InputError
+
+if TYPE_CHECKING:
+    import typer
 
 BAD_INPUT = 2
 INTERRUPTED = 130  # as a shell reports SIGINT
 BROKEN_PIPE = 141  # and SIGPIPE
 
 
-def new_app(help: str) -> typer.Typer:
-    """An app with plain help, which reads the same in a terminal and through a pipe."""
-    return typer.Typer(
-        help=help,
-        add_completion=False,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-
-
-def run(
-    app: typer.Typer,
-    name: str,
-    args: Sequence[str] | None = None,
-    hint: Callable[[str], str] = lambda option: "",
-    obj: Any = None,
-) -> NoReturn:
-    """Run a command and exit with its status. Bad input is one message, never a traceback.
-
-    `hint` may know something better to say about an unknown option. `obj` goes to the context.
-    """
-    status = 0
+def finish(name: str, command: Callable[[], int]) -> NoReturn:
+    """Run a command and exit with its status. Bad input is one message, never a traceback."""
     try:
         try:
-            command = typer.main.get_command(app)
-            status = command.main(args, prog_name=name, standalone_mode=False, obj=obj) or 0
+            status = command()
         finally:
             sys.stdout.flush()
     except InputError as error:
         status = _complain(name, str(error))
-    except typer.TyperException as error:
-        where = getattr(getattr(error, "ctx", None), "command_path", name)
-        usual = f"{error.format_message().rstrip('.')}. See `{where} --help`."
-        status = _complain(name, hint(getattr(error, "option_name", "")) or usual)
-    except (KeyboardInterrupt, typer.Abort):
+    except KeyboardInterrupt:
         status = INTERRUPTED
     except BrokenPipeError:
         # Python flushes once more as it exits, which would fail in the same way.
@@ -67,6 +42,36 @@ def run(
 def _complain(name: str, message: str) -> int:
     print(f"{name}: {message}", file=sys.stderr)
     return BAD_INPUT
+
+
+def new_app(help: str) -> typer.Typer:
+    """An app with plain help, which reads the same in a terminal and through a pipe."""
+    import typer
+
+    return typer.Typer(
+        help=help,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def run(app: typer.Typer, name: str, args: Sequence[str] | None = None) -> NoReturn:
+    """`finish` for a typer app, whose usage errors are bad input like any other."""
+    import typer
+
+    def command() -> int:
+        try:
+            return typer.main.get_command(app).main(args, name, standalone_mode=False) or 0
+        except typer.TyperException as error:
+            where = getattr(getattr(error, "ctx", None), "command_path", name)
+            message = error.format_message().rstrip(".")
+            raise InputError(f"{message}. See `{where} --help`.") from None
+        except typer.Abort:
+            return INTERRUPTED
+
+    finish(name, command)
 
 
 def print_json(document: Any) -> None:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import shlex
+import sys
 import textwrap
 from collections.abc import Iterable, Sequence
-
-import typer
 
 WIDTH = 80
 
 
 def heading(text: str) -> str:
-    return "\n".join(typer.style(line, bold=True) for line in textwrap.wrap(text, WIDTH))
+    plain = (
+        not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    )
+    return paragraph(text) if plain else f"\033[1m{paragraph(text)}\033[0m"
 
 
 def paragraph(text: str, first: str = "", rest: str | None = None) -> str:
@@ -62,5 +65,5 @@ def command(words: Sequence[str]) -> str:
 
 
 def show(sections: Iterable[str]) -> None:
-    """Print with a blank line between sections. Styles are dropped unless a terminal reads them."""
-    typer.echo("\n\n".join(filter(None, sections)))
+    """Print with a blank line between sections."""
+    print("\n\n".join(filter(None, sections)))
