@@ -82,7 +82,7 @@ def _where(arrays: Arrays, rows: np.ndarray) -> Arrays:
 def _parallel_sizes(space: Space, cluster: Cluster) -> Arrays:
     counts = space.values("gpus", [cluster.gpus])
     splits = sorted({size for count in counts for size in divisors(count)})
-    modern = space.stack == "megatron-core" and cluster.device.kind != "neuron"
+    modern = space.modern(cluster)
     deepest = max(space.values("num_layers", [space.shape.max_layers]))
     longest = max(space.sequences)
     experts = math.lcm(*(count or 1 for count in space.values("num_experts")))
@@ -95,7 +95,7 @@ def _parallel_sizes(space: Space, cluster: Cluster) -> Arrays:
     for name, sizes in usual.items():
         rows = cross(rows, name, space.values(name, sizes))
         ranks = math.prod(rows[name] for name in usual if name in rows)
-        rows = _where(rows, (ranks > 0) & (rows["gpus"] % np.maximum(ranks, 1) == 0))
+        rows = _where(rows, rows["gpus"] % ranks == 0)
     if cluster.device.kind == "neuron":
         rows = _where(rows, np.isin(rows[TP], neuron.tensor_sizes(cluster)))
     elif not space.sets(TP):  # no tensor group may straddle two nodes
@@ -119,8 +119,7 @@ def _with_sequence_parallel(space: Space, rows: Arrays) -> Arrays:
 
 def _with_micro_batch(space: Space, rows: Arrays) -> Arrays:
     if space.sets("micro_batch_size"):
-        rows = cross(rows, "micro_batch_size", space.values("micro_batch_size"))
-        return _where(rows, rows["micro_batch_size"] > 0)
+        return cross(rows, "micro_batch_size", space.values("micro_batch_size"))
     sizes = [2**power for power in range(9)] + space.has_one_model * [3, 6, 12]
     rows = cross(rows, "micro_batch_size", sorted(sizes))
     size = rows["micro_batch_size"]

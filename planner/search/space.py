@@ -21,6 +21,19 @@ MIN_UTILISATION = 0.10
 MOST_LAYERS = 1024
 SECONDS_A_DAY = 86_400
 
+# The search divides by these before any rule has seen them.
+_DIVISORS: tuple[str, ...] = (
+    *SHAPE_FIELDS,
+    "seq_length",
+    "micro_batch_size",
+    "gpus",
+    "kv_channels",
+)
+_DIVISORS += tuple(
+    f"{kind}_parallel_size"
+    for kind in ("tensor_model", "pipeline_model", "context", "expert_model", "expert_tensor")
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ShapeLimits:
@@ -78,6 +91,9 @@ class Space:
         for name, values in self.choices.items():
             if not len(values):
                 raise InputError(f"There is no {name.replace('_', '-')} to choose from.")
+        for name in _DIVISORS:
+            if 0 in self.values(name):
+                raise InputError(f"--{name.replace('_', '-')} must be at least 1.")
 
     def sets(self, *names: str) -> bool:
         """Whether the user has fixed, or given choices for, any of these fields."""
@@ -102,18 +118,22 @@ class Space:
         positions = self.fixed.get("max_position_embeddings") or math.inf
         return self.values("seq_length", [min(DEFAULT_SEQUENCE[self.family], positions)])
 
+    def modern(self, cluster: Cluster) -> bool:
+        """Whether Transformer Engine, and context and expert parallelism, are to be had."""
+        return self.stack == "megatron-core" and cluster.device.kind != "neuron"
+
     def common(self, cluster: Cluster) -> Settings:
         """The settings that every job shares: the user's, over the held defaults."""
         held: Settings = {"gpus": cluster.gpus, "seq_length": self.sequences[0]}
         if not self.sets("fp16", "bf16"):
             held["bf16" if cluster.device.bf16 else "fp16"] = True
-        if self.stack == "megatron-core" and not self.sets("spec", "use_legacy_models"):
+        if self.modern(cluster) and not self.sets("spec", "use_legacy_models"):
             held["transformer_impl"] = "transformer_engine"
         return held | self.fixed | {"family": self.family, "stack": self.stack}
 
     def held(self, cluster: Cluster) -> list[str]:
         """The defaults that stand in for what the user did not set, in words."""
-        engine = self.stack == "megatron-core" and cluster.device.kind != "neuron"
+        engine = self.modern(cluster)
         defaults = {
             ("fp16", "bf16"): "bf16" if cluster.device.bf16 else "fp16",
             ("seq_length",): f"sequence {self.sequences[0]:,}",
