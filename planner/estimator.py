@@ -43,7 +43,7 @@ class Figures(MemoryFigures):
 def memory_figures(job: Job, cluster: Cluster) -> MemoryFigures:
     stage = pipeline.peak_stages(job, job.dimensions)
     line = timeline(job, cluster, stage)
-    peaks = line.peak / MIB
+    peaks = line.peak * (cluster.peak_factor / MIB)
     device = (peaks + total(_overheads_mib(job, cluster, stage, line))).max(axis=0)
     peak = peaks.max(axis=0)
     error = error_mib(job, cluster, peak, device)
@@ -117,6 +117,7 @@ def _overheads_mib(job: Job, cluster: Cluster, stage: Num, line: Timeline) -> di
         "fragmentation": overhead.fragmentation_mib(cluster, line.lasting / MIB, line.peak / MIB),
         runtime: overhead.context_mib(job, cluster),
         "NCCL buffers": overhead.nccl_mib(job, cluster, stage),
+        "measured beside the allocator": cluster.extra_mib,
     }
 
 
@@ -129,10 +130,12 @@ def _stages(job: Job, cluster: Cluster, indices: Num, line: Timeline) -> tuple[S
         def at(value: Num, unit: float = 1) -> float:
             return float(value[index] if np.ndim(value) else value) / unit
 
-        moments = {name: at(size, MIB) for name, size in totals.items()}
+        unit = MIB / cluster.peak_factor
+        moments = {name: at(size, unit) for name, size in totals.items()}
         moment = max(moments, key=moments.__getitem__)
         peak = moments[moment]
-        parts = {name: at(size, MIB) for name, size in (line.always | line.moments[moment]).items()}
+        alive = line.always | line.moments[moment]
+        parts = {name: at(size, unit) for name, size in alive.items()}
         parts["gradients"] += parts.pop("gradients not yet made", 0)
         parts |= {name: at(size) for name, size in overheads.items()}
         cached = overhead.cached_mib(peak, at(line.largest_block, MIB))

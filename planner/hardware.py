@@ -41,6 +41,11 @@ class Cluster:
     instance: str | None = None  # the cloud instance type, if the budget named one
     assumption: str = ""  # what was assumed to get here, for the user to read
 
+    # What a sweep measured here, against the plain estimate
+    peak_factor: float = 1.0  # on allocated memory
+    extra_mib: float = 0.0  # on what lies outside the allocator
+    step_factor: float = 1.0
+
     @property
     def budget_mib(self) -> float:
         """What a job may use of each device."""

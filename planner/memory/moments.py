@@ -83,7 +83,8 @@ def _training(job: Job, stage: Num, mine: Share, layers: Activations) -> dict[st
         },
     }
     if not kernels.has_gradient_buffer(job):
-        _without_gradient_buffer(job, mine, layers, passes, moments)
+        for name, size in _gradients_to_come(job, mine, layers, passes).items():
+            moments[name]["gradients not yet made"] = -size
     return moments
 
 
@@ -104,23 +105,19 @@ def _spent_inputs(job: Job, mine: Share, chunks: Num) -> Num:
     return (chunks - mine.first) * hidden_states(job) * (2 * job.element_bytes)
 
 
-def _without_gradient_buffer(
-    job: Job, mine: Share, layers: Activations, passes: Num, moments: dict[str, Tensors]
-) -> None:
-    """Gradients come into being during a step's first backward pass, as its activations go.
+def _gradients_to_come(job: Job, mine: Share, layers: Activations, passes: Num) -> dict[str, Num]:
+    """By moment. With no buffer, gradients come into being during a step's first backward pass.
 
     So all of them meet all micro-batches in flight only if one more micro-batch follows.
     """
     gradients, alone = mine.parameters * job.element_bytes, job.microbatches == 1
     drained = job.microbatches * pipeline.virtual_stages(job) <= passes
-    for name in ("loss", "output backward"):
-        moments[name]["gradients not yet made"] = -(alone * gradients)
-    moments["layer backward"]["gradients not yet made"] = -(
-        drained * np.minimum(layers.one_pass, gradients)
-    )
-    moments["embedding backward"]["gradients not yet made"] = -(
-        drained * mine.first * ends.embedding_gradient(job)
-    )
+    return {
+        "loss": alone * gradients,
+        "output backward": alone * gradients,
+        "layer backward": drained * np.minimum(layers.one_pass, gradients),
+        "embedding backward": drained * mine.first * ends.embedding_gradient(job),
+    }
 
 
 def _resting(job: Job, mine: Share, layers: Activations) -> dict[str, Tensors]:

@@ -9,37 +9,37 @@ from planner import kernels
 from planner.hardware import Device
 from planner.job import Job
 
-MATMUL = {"before Hopper": 0.83, "Hopper": 0.71, "Blackwell": 0.505, "Neuron": 0.62}
+MATMUL = {"before Hopper": 0.837, "Hopper": 0.741, "Blackwell": 0.505, "Neuron": 0.672}
 """A large matrix product's share of the peak, sustained. Since Hopper, power limits the clock."""
 
-TILED_ATTENTION = {"before Hopper": 0.5, "Hopper": 0.475, "Blackwell": 0.38, "Neuron": 0.37}
+TILED_ATTENTION = {"before Hopper": 0.457, "Hopper": 0.42, "Blackwell": 0.382, "Neuron": 0.223}
 """Flash and fused attention's share of the peak."""
 
-SLOW_ATTENTION = 1.5
+SLOW_ATTENTION = 1.43
 """How much longer tiled attention takes with dropout, and its backward pass when deterministic."""
 
-BANDWIDTH = 0.73
+BANDWIDTH = 0.708
 """A streaming kernel's share of the memory bandwidth."""
 
-LINK = 0.59
+LINK = 0.577
 """A large collective's share of the link within a node."""
 
-NETWORK = {"own adapter": 0.95, "shared adapter": 0.58}
+NETWORK = {"own adapter": 0.844, "shared adapter": 0.578}
 """Its share of the network. Traffic for an adapter that devices share passes through the host."""
 
-HIDDEN = 0.69
+HIDDEN = 0.64
 """The share of an overlapped transfer that costs nothing; the rest slows the computation."""
 
-HOP_S = 12e-6
+HOP_S = 11.1e-6
 """The latency of one hop of a ring."""
 
-KERNEL_S = 12e-6
+KERNEL_S = 12.3e-6
 """The device's time to start and drain one operation."""
 
-LAUNCH_S = 36e-6
+LAUNCH_S = 35.7e-6
 """The host's time to launch one operation from Python; a device that is faster has to wait."""
 
-STEP_S = 0.015
+STEP_S = 0.0106
 """The host's work once a step: fetching the batch, looping over parameters, logging."""
 
 HOST_ADAM_GB_S = 12

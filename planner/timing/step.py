@@ -43,15 +43,23 @@ def step_parts(job: Job, cluster: Cluster) -> Seconds:
         1 + (job.model.mtp_num_layers or 0)
     )
     waiting = waiting + _between_stages(job, cluster, chunks)
-    layers = busy + waiting + 0 * stage
-    pace, busiest = (layers + mine.last * head).max(axis=0), (busy + mine.last * head).max(axis=0)
-    return {
+    layers, head = busy + waiting, mine.last * head
+    pace, busiest = _slowest(job, layers + head), _slowest(job, busy + head)
+    parts = {
         "compute": job.microbatches * busiest,
         "model parallel traffic": job.microbatches * (pace - busiest),
-        "pipeline bubble": (job.pp - 1) / chunks * layers.max(axis=0),
-        "gradient exchange": _gradient_exchange(job, cluster, mine, pace).max(axis=0),
-        "optimizer": _optimizer(job, cluster, mine).max(axis=0),
+        "pipeline bubble": (job.pp - 1) / chunks * _slowest(job, layers),
+        "gradient exchange": _slowest(job, _gradient_exchange(job, cluster, mine, pace)),
+        "optimizer": _slowest(job, _optimizer(job, cluster, mine)),
     }
+    if cluster.step_factor == 1:
+        return parts
+    return {name: seconds * cluster.step_factor for name, seconds in parts.items()}
+
+
+def _slowest(job: Job, seconds: Num) -> Num:
+    """The most over the stages, which lie along the first axis unless they all take the same."""
+    return seconds.max(axis=0) if np.ndim(seconds) > job.dimensions else seconds
 
 
 def _on_device(cluster: Cluster, work: Work, rerun: Num, again: Work | None = None) -> Num:

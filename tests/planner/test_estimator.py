@@ -157,3 +157,14 @@ def test_a_slower_network_slows_only_jobs_that_cross_nodes():
 
     assert step_ms(8, 10) == step_ms(8, 1600)
     assert step_ms(16, 10) > 2 * step_ms(16, 1600)
+
+
+def test_a_calibrated_cluster_corrects_memory_and_time():
+    one = job("--bf16")
+    measured = cluster(peak_factor=1.1, extra_mib=300, step_factor=2)
+    plain, found = estimate(one, cluster()), estimate(one, measured)
+    assert found.peak_allocated_mib == pytest.approx(1.1 * plain.peak_allocated_mib)
+    grown = 0.1 * plain.peak_allocated_mib + 300
+    assert found.fullest.device_mib == pytest.approx(plain.fullest.device_mib + grown)
+    assert evaluate(one, measured).device_mib == pytest.approx(found.fullest.device_mib)
+    assert found.step_ms == pytest.approx(2 * plain.step_ms)

@@ -1,0 +1,1 @@
+"""Accuracy, speed and memory figures. Run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,1 @@
+"""The estimates against published training runs. docs/accuracy.md has the results."""
