@@ -1,0 +1,122 @@
+"""The searches against trying every job, on small random spaces."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from planner import flags, rules, search
+from planner.estimator import estimate
+from planner.search import ShapeLimits, Space, Table
+from planner.search.layouts import cross, layouts_of
+from planner.search.shapes import shapes_of
+from tests.support.jobs import cluster
+
+FLAGS = [
+    "",
+    "--fp16",
+    "--fp16 --recompute-granularity full --vocab-size 32000",
+    "--transformer-impl local",
+    "--swiglu --untie-embeddings-and-output-weights --group-query-attention --num-query-groups 2",
+    "--num-experts 4 --disable-bias-linear",
+    "--num-experts 4 --moe-layer-freq 2",
+    "--global-batch-size 48",
+    "--account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split",
+    "--recompute-granularity full --recompute-method block --recompute-num-layers 3",
+    "--use-distributed-optimizer --use-precision-aware-optimizer --optimizer-cpu-offload",
+]
+
+
+def with_memory(devices, mib):
+    return replace(devices, device=replace(devices.device, memory_mib=mib))
+
+
+def small_space(seed):
+    pick = random.Random(seed)
+    chosen = FLAGS[seed % len(FLAGS)]
+    plain = seed % len(FLAGS) < 3
+    space = Space(
+        fixed=flags.parse(chosen.split()) | {"seq_length": pick.choice([256, 1024, 2048])},
+        choices={
+            "hidden_size": pick.sample(range(256, 2600, 128), 4),
+            "micro_batch_size": pick.sample([1, 2, 4, 8], 2),
+        },
+        family=pick.choice(["gpt", "bert"]) if plain else "gpt",
+        stack=pick.choice(["megatron-core", "megatron-lm-2021"]) if plain else "megatron-core",
+        shape=ShapeLimits(head_sizes=(64, 128), min_aspect=16, max_layers=40),
+        min_utilisation=pick.choice([0, 0.1, 0.25]),
+        **pick.choice([{}, {}, {"days": 20}, {"days": 3, "tokens": 5e9}]),
+    )
+    devices = cluster(pick.choice([1, 2, 4, 6, 8]), "A100-40GB", gpus_per_node=pick.choice([2, 8]))
+    return space, with_memory(devices, pick.uniform(4_000, 16_000))
+
+
+def every_job(space, devices):
+    """Each shape in each layout, with no ladder, bound or order."""
+    shapes, tables = shapes_of(space), []
+    for layouts in layouts_of(space, devices):
+        rows = cross(layouts.arrays, "width", range(len(shapes.hidden)))
+        rows = cross(rows, "num_layers", shapes.layers)
+        width, layers = rows.pop("width"), rows["num_layers"]
+        rows |= {"hidden_size": shapes.hidden[width], "num_attention_heads": shapes.heads[width]}
+        keep = (shapes.least_layers[width] <= layers) & (layers <= shapes.most_layers[width])
+        keep &= rules.valid(flags.make_job(layouts.common | rows))
+        if keep.any():
+            valid = {name: array[keep] for name, array in rows.items()}
+            tables.append(Table.evaluate(layouts.common, valid, devices))
+    return Table.join(tables)
+
+
+def figures(jobs, devices):
+    found = [estimate(job, devices) for job in jobs]
+    assert all(one.verdict == "fits" for one in found)
+    return [(one.parameters, pytest.approx(one.tokens_per_second)) for one in found]
+
+
+@pytest.mark.parametrize("seed", range(33))
+def test_the_pruned_search_equals_brute_force(seed):
+    space, devices = small_space(seed)
+    table = every_job(space, devices)
+    good = table.fits & (table.utilisation >= space.min_utilisation)
+    best = table.take(good & space.in_time(table.parameters, table.tokens_per_second)).distinct(4)
+    expected = list(zip(best.parameters, best.tokens_per_second, strict=True))
+    assert figures(search.biggest(space, devices, 4), devices) == expected
+
+
+@pytest.mark.parametrize("seed", range(11))
+def test_candidates_are_all_the_jobs_within_reach(seed):
+    space, devices = small_space(seed)
+    table = every_job(space, devices)
+    expected = table.device_mib[table.device_mib <= 1.2 * devices.budget_mib]
+    assert len(expected)
+    found = search.candidates(space, devices, reach=1.2)
+    np.testing.assert_allclose(np.sort(found.device_mib), np.sort(expected))
+
+
+@pytest.mark.parametrize("seed", range(11))
+def test_more_memory_never_gives_a_smaller_winner(seed):
+    space, devices = small_space(seed)
+    sizes = []
+    for mib in sorted(random.Random(seed).sample(range(2_000, 30_000), 5)):
+        roomier = with_memory(devices, mib)
+        found = figures(search.biggest(space, roomier, 1), roomier)
+        sizes.append(found[0][0] if found else 0)
+    assert sizes == sorted(sizes)
+
+
+def test_a_sample_of_a_large_space_keeps_its_biggest_job():
+    space, devices = Space(), cluster(8)
+    sample = search.candidates(space, devices, limit=2_000)
+    (biggest,) = search.biggest(space, devices, 1)
+    assert len(sample) <= 2_001
+    assert biggest in sample.take(sample.fits).jobs()
+
+
+def test_proposals_keep_to_the_limits_on_shape():
+    limits = ShapeLimits(head_sizes=(80,), min_aspect=100, max_aspect=120, max_layers=50)
+    jobs = search.biggest(Space(shape=limits), cluster(8), 5)
+    assert len(jobs) == 5
+    for job in jobs:
+        assert (job.head_size, job.model.num_layers <= 50) == (80, True)
+        assert 100 <= job.model.hidden_size / job.model.num_layers <= 120
