@@ -147,6 +147,7 @@ class Training:
     defer_embedding_wgrad_compute: bool = False
     wgrad_deferral_limit: int = 0
     create_attention_mask_in_dataloader: bool = True
+    reset_attention_mask: bool = False  # at the end of each document
     deterministic_mode: bool = False
 
     # Mixture of experts

@@ -68,7 +68,7 @@ def keeps_output_gradient(job: Job) -> bool:
 def attention_mask(job: Job) -> Num:
     """One micro-batch's mask: a byte for each pair of positions."""
     training = job.training
-    if job.family == "gpt" and job.stack != "megatron-core":
+    if job.family == "gpt" and job.stack != "megatron-core" and not training.reset_attention_mask:
         return training.seq_length * 1.0 * training.seq_length  # one for the whole micro-batch
     if job.family == "gpt" and not training.create_attention_mask_in_dataloader:
         return 0

@@ -76,6 +76,12 @@ def _positions(job: Job) -> Iterator[Rule]:
                 "Shorten the first, or raise the second."
             ),
         )
+    yield needs(
+        "--no-position-embedding",
+        "--no-position-embedding" in job.other_args,
+        "--position-embedding-type rope",
+        model.position_embedding_type == "rope",
+    )
     relative = model.position_embedding_type in ("rope", "none")
     yield needs(
         "--mtp-num-layers", model.mtp_num_layers, "--position-embedding-type rope", relative
