@@ -59,6 +59,7 @@ def run_rank(request: Request, place: Place, reporter: Reporter) -> Device | Non
             workload = registry.make_workload(request, device)
             sessions.enter_context(workload.session())
             gc.freeze()  # what the imports made will never be garbage
+            sessions.callback(gc.unfreeze)
             Trial(request, device, workload, reporter).run()
             reporter.add(outcome="passed", **device.findings())
         except BaseException as error:  # torch's checkpoint errors are not `Exception`s

@@ -72,7 +72,8 @@ class StandIn:
         return self.ledger.alive_at(self.highest[1])
 
     def findings(self) -> dict[str, Any]:
-        largest = list(by_kind(self.alive_at_peak()).items())[:LARGEST_TENSORS]
+        most = self.request.options.get("largest_tensors", LARGEST_TENSORS)
+        largest = list(by_kind(self.alive_at_peak()).items())[:most]
         return {"largest_tensors_mib": dict(largest), "failed_allocation": self.ledger.failure}
 
 
