@@ -45,7 +45,7 @@ class Pretraining(ABC):
         self.has_data = device.name != "virtual"
         whole = self.has_data and (request.timed or request.train_samples)
         self.microbatches = int(job.microbatches if whole else pipeline.peak_microbatches(job))
-        self.full_batch = self.microbatches == job.microbatches
+        self.full_batch = self.microbatches == int(job.microbatches)
         self.steps = max(request.steps, math.ceil((request.train_samples or 0) / job.global_batch))
         self.stage = device.place.stage(job)
         self.planned_parameters: int | None = int(stage_parameters(job, self.stage))
