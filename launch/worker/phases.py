@@ -98,7 +98,7 @@ class Trial:
                     optimizer_steps=applied,
                     skipped_steps=index + 1 - applied,
                     losses=[step.loss],
-                    step_ms=[milliseconds] * timed,
+                    step_ms=[milliseconds] * bool(timed),
                 )
             if skips_in_a_row == MOST_SKIPS:
                 reason = (

@@ -1,0 +1,125 @@
+"""A sweep file's space, as the planner's jobs and as Optuna's parameters."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+
+from planner import flags, search
+from planner.errors import InputError
+from planner.job import Job, Settings
+from sweeps.file import DEVICE_COUNT_KEYS, searched_field
+from sweeps.prospects import first_by
+from sweeps.setting import Setting
+from sweeps.values import Range
+
+Params = dict[str, Any]
+"""Values for the keys of a sweep file's `search`."""
+
+
+class Candidates:
+    def __init__(self, setting: Setting) -> None:
+        file = setting.file
+        self.cluster = setting.cluster
+        self.distributions = {key: _distribution(given) for key, given in file.search.items()}
+        self._fields: dict[str, str] = {}  # of the keys that bear on capacity
+        self._values: dict[str, dict[Any, Any]] = {}  # for each of those, by Optuna's value
+        for key, given in file.search.items():
+            self._read(key, given)
+        choices = {self._fields[key]: list(held.values()) for key, held in self._values.items()}
+        fixed = setting.runnable(file.fixed_settings)
+        self.space = search.Space(
+            fixed={name: value for name, value in fixed.items() if name not in choices},
+            choices=choices,
+            family=file.model_family,
+            stack=file.stack,
+        )
+        self._tables: dict[float, search.Table] = {}
+        self._check(setting)
+
+    def table(self, reach: float) -> search.Table:
+        """Every valid job that is estimated at no more than `reach` times the budget."""
+        if reach not in self._tables:
+            self._tables[reach] = search.candidates(self.space, self.cluster, reach=reach)
+        return self._tables[reach]
+
+    def smallest(self) -> Job:
+        return search.smallest(self.space, self.cluster)
+
+    def params(self, job: Job) -> Params:
+        """The job's values for the keys that bear on capacity."""
+        settings = job.settings()
+        return {
+            key: param
+            for key, values in self._values.items()
+            for param, value in values.items()
+            if value == settings[self._fields[key]]
+        }
+
+    def complete(self, params: Params) -> Job:
+        """The job with these values, and the planner's best for all that they leave open."""
+        chosen = {self._fields[key]: [held[params[key]]] for key, held in self._values.items()}
+        return self.carrying(self._best_in(replace(self.space, choices=chosen)), params)
+
+    def stated(self, mapping: dict[str, Any]) -> Job:
+        """The job of one entry of `start-with`."""
+        settings: Settings = flags.from_mapping(
+            {key: value for key, value in mapping.items() if key not in DEVICE_COUNT_KEYS}
+        )
+        counts = [mapping[key] for key in DEVICE_COUNT_KEYS if key in mapping]
+        choices = {name: held for name, held in self.space.choices.items() if name not in settings}
+        choices |= {"gpus": counts} if counts else {}
+        fixed = flags.merge(dict(self.space.fixed), settings)
+        return self._best_in(replace(self.space, fixed=fixed, choices=choices))
+
+    def carrying(self, job: Job, params: Params) -> Job:
+        """The job, with the searched flags that do not bear on capacity, such as `lr`."""
+        carried = {key: value for key, value in params.items() if key not in self._fields}
+        return Job.of(**flags.merge(job.settings(), flags.from_mapping(carried)))
+
+    def _best_in(self, space: search.Space) -> Job:
+        """The biggest job that fits, and of those the fastest; or else the leanest."""
+        table = search.candidates(replace(space, min_utilisation=0), self.cluster, reach=math.inf)
+        if not len(table):
+            raise InputError("No valid job of a sane shape has these values.")
+        row = first_by(table.fits, table.parameters, table.tokens_per_second)
+        return table.job(int(table.device_mib.argmin()) if row is None else row)
+
+    def _read(self, key: str, given: Range | list[Any]) -> None:
+        if isinstance(given, Range) and not given.whole:
+            return
+        for value in given.values() if isinstance(given, Range) else given:
+            if (found := searched_field(key, value)) is None:
+                return
+            self._fields[key] = found[0]
+            self._values.setdefault(key, {})[_param(value)] = found[1]
+
+    def _check(self, setting: Setting) -> None:
+        decided = self.space.fixed.keys() | self.space.choices.keys()
+        if "parameters" not in setting.file.objective and {"num_layers", "hidden_size"} - decided:
+            raise InputError(
+                f"The objective {setting.file.objective[0]} is for a given model. Put its "
+                "num-layers, hidden-size and num-attention-heads under `fixed`."
+            )
+
+
+def _param(value: Any) -> Any:
+    """Optuna stores no lists."""
+    return " ".join(map(str, value)) if isinstance(value, list) else value
+
+
+def _distribution(given: Range | list[Any]) -> BaseDistribution:
+    if not isinstance(given, Range):
+        return CategoricalDistribution(list(dict.fromkeys(map(_param, given))))
+    if given.whole:
+        values = given.values()
+        return IntDistribution(values[0], values[-1], step=values.step, log=given.log)
+    return FloatDistribution(given.min, given.max, step=given.step, log=given.log)

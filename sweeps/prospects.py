@@ -1,0 +1,91 @@
+"""The planner's candidates, in the light of the trials so far."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from planner.job import Job
+from planner.search import Table
+from sweeps.calibration import LAYOUT_FIELDS, Calibration
+from sweeps.folder import Trial
+
+SHAPE_FIELDS = ("num_layers", "hidden_size", "num_attention_heads")
+
+
+class Prospects:
+    """Arrays have one entry for each row of the table."""
+
+    def __init__(self, table: Table, trials: Sequence[Trial], budget_mib: float) -> None:
+        self.table, self.trials, self.budget_mib = table, trials, budget_mib
+        self.calibration = Calibration.learn(trials)
+        self.need_mib = self.calibration.need_mib(
+            table.column, table.peak_allocated_mib, table.device_mib
+        )
+
+    def having(self, *outcomes: str) -> list[Trial]:
+        return [trial for trial in self.trials if trial.result.outcome in outcomes]
+
+    def needs_mib(self, *outcomes: str) -> list[float]:
+        return [self.calibration.trial_need_mib(trial) for trial in self.having(*outcomes)]
+
+    @cached_property
+    def failing_mib(self) -> float:
+        """The least need at which a job has run out of device memory."""
+        return min(self.needs_mib("device-oom"), default=math.inf)
+
+    @cached_property
+    def host_limit(self) -> float:
+        """The fewest parameters that have run out of host memory, if none bigger has passed."""
+        passed = max((t.entry.predicted.parameters for t in self.having("passed")), default=0)
+        sizes = [trial.entry.predicted.parameters for trial in self.having("host-oom")]
+        return min((size for size in sizes if size > passed), default=math.inf)
+
+    @cached_property
+    def open(self) -> np.ndarray:
+        """The jobs that have not been tried, and that no failure rules out."""
+        rounding = 1 - 1e-9  # one job is estimated alone, the others as arrays
+        rows = self.need_mib < self.failing_mib * rounding
+        rows &= self.table.parameters < self.host_limit
+        for trial in self.trials:
+            rows &= ~self.rows_like(trial.job, list(self.table.settings))
+        return rows
+
+    @cached_property
+    def untainted(self) -> np.ndarray:
+        """The jobs that are not near copies of one that failed for some other reason."""
+        rows = np.ones(len(self.table), dtype=bool)
+        for trial in self.having("invalid", "diverged", "checkpoint-failed", "timeout", "crashed"):
+            rows &= ~self.rows_like(trial.job, (*SHAPE_FIELDS, *LAYOUT_FIELDS))
+        return rows
+
+    def rows_like(self, job: Job, fields: Sequence[str]) -> np.ndarray:
+        """The rows that agree with this job on these fields."""
+        settings = job.settings()
+        index = np.arange(len(self.table))
+        for name in fields:
+            column, wanted = self._column(name)[index], settings[name]
+            if isinstance(wanted, tuple):  # NumPy would compare its items
+                index = index[[held == wanted for held in column]]
+            else:
+                index = index[column == wanted]
+        rows = np.zeros(len(self.table), dtype=bool)
+        rows[index] = True
+        return rows
+
+    def _column(self, name: str) -> np.ndarray:
+        varying = self.table.settings
+        return varying[name] if name in varying else self.table.column(name)
+
+
+def first_by(rows: np.ndarray, *keys: np.ndarray) -> int | None:
+    """The row with the greatest first key; the later keys break ties."""
+    index = np.flatnonzero(rows)
+    if not len(index):
+        return None
+    for key in keys:
+        index = index[key[index] == key[index].max()]
+    return int(index[0])

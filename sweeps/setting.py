@@ -1,0 +1,129 @@
+"""Where a sweep runs: the budget, the device and the executor, given what this machine has."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from launch import support
+from launch.executors import Executor, make_executor
+from launch.trial import EVIDENCE, DeviceName, Request
+from planner.budget import Budget, describe, on_cpu
+from planner.detect import detect
+from planner.errors import InputError
+from planner.estimate import Evidence
+from planner.hardware import Cluster
+from planner.job import Job, Settings
+from sweeps.file import SweepFile
+
+DeviceChoice = Literal["auto", "cuda", "neuron", "cpu", "virtual"]
+SAME_MEMORY = 0.97  # drivers report one card's memory a little differently
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    file: SweepFile
+    cluster: Cluster
+    device: DeviceName
+    stands_in: bool = False  # the budget's hardware is not here, so a miniature runs on CPU ranks
+    notes: tuple[str, ...] = ()
+
+    @property
+    def local(self) -> bool:
+        return self.file.executor.kind == "local"
+
+    @property
+    def accelerated(self) -> bool:
+        return self.evidence == "device"
+
+    @property
+    def evidence(self) -> Evidence:
+        """Nothing traces a NeuronCore, so without one there are only estimates."""
+        return "estimated" if self.stands_in and self.device == "neuron" else EVIDENCE[self.device]
+
+    def executor(self) -> Executor:
+        config = self.file.executor
+        return make_executor(config.model_copy(update={"env": self.file.env | config.env}))
+
+    def runnable(self, settings: Settings) -> Settings:
+        """The settings, with the kernels turned off that will not be there."""
+        return support.as_runnable(settings, self.device) if self._known_worker else settings
+
+    def check(self, job: Job) -> None:
+        if self._known_worker:
+            support.check(job, self.device)
+
+    def request(self, job: Job) -> Request:
+        file = self.file
+        command: dict[str, Any] = {"command": file.command} if file.command else {}
+        return Request(
+            job=job,
+            cluster=self.cluster,
+            device=self.device,
+            workload=file.workload,
+            options=file.options | command,
+            timed="throughput" in file.objective and self.device != "virtual",
+            seed=file.seed,
+            timeout_s=file.trial_timeout,
+        )
+
+    @property
+    def _known_worker(self) -> bool:
+        """We cannot see the kernels of a user's own command, or of another machine's GPUs."""
+        return self.file.workload != "command" and (self.local or self.device != "cuda")
+
+
+def choose_setting(
+    file: SweepFile, device: DeviceChoice = "auto", gpus: int | None = None, mem: str | None = None
+) -> Setting:
+    """The setting for a sweep file and the command line's overrides."""
+    budget = Budget(**file.budget.model_dump())
+    if gpus is not None:
+        count = "neuron_cores" if budget.neuron_cores else "gpus"
+        budget = replace(budget, **dict[str, Any]({count: gpus, "nodes": None}))
+    cluster = replace(budget, mem=budget.mem if mem is None else mem).cluster()
+    wanted: DeviceName = "neuron" if cluster.device.kind == "neuron" else "cuda"
+
+    if device == "cpu":
+        return Setting(file=file, cluster=on_cpu(cluster), device="cpu")
+    if device == "virtual" and file.workload == "command":
+        raise InputError("A command of your own cannot be traced. Leave out --device virtual.")
+    if device not in ("auto", wanted) and (device, wanted) != ("virtual", "cuda"):
+        fix = "Change the budget, or leave out --device."
+        raise InputError(f"--device {device} does not suit {describe(cluster)} {fix}")
+    setting = Setting(file=file, cluster=cluster, device=wanted if device == "auto" else device)
+    if device == "virtual" or not setting.local:
+        return setting
+    return _on_this_machine(setting, may_fall_back=device == "auto")
+
+
+def _on_this_machine(setting: Setting, may_fall_back: bool) -> Setting:
+    cluster, found = setting.cluster, detect()
+    lack = _lack(cluster, found)
+    if lack is None:
+        assert found is not None
+        if found.device.name == cluster.device.name:
+            return setting
+        note = f"Trials run on this machine's {found.device.name}, held to the budget's memory."
+        return replace(setting, notes=(note,))
+    if not may_fall_back:
+        if found is None:  # the launch will tell: a device may be there without NVML or neuron-ls
+            return setting
+        raise InputError(f"{lack} Lower the budget with --gpus and --mem, or leave out --device.")
+    if setting.file.workload == "command":
+        note = f"{lack} A command cannot be traced, so it runs as it is and is graded `cpu`."
+        return replace(setting, cluster=on_cpu(cluster), device="cpu", notes=(note,))
+    what = "jobs are only estimated" if setting.device == "neuron" else "trials are traced"
+    note = f"{lack} The full-size {what}, and then a miniature really trains on CPU ranks."
+    device: DeviceName = "neuron" if setting.device == "neuron" else "virtual"
+    return replace(setting, device=device, stands_in=True, notes=(note,))
+
+
+def _lack(cluster: Cluster, found: Cluster | None) -> str | None:
+    """Why this machine cannot run the budget's jobs, or None if it can."""
+    if found is None or found.device.kind != cluster.device.kind:
+        name = "NeuronCore" if cluster.device.kind == "neuron" else "GPU"
+        return f"No {name} was found on this machine."
+    if found.gpus < cluster.gpus or found.device.memory_mib < cluster.budget_mib * SAME_MEMORY:
+        return f"This machine has less than the budget: {describe(found)}"
+    return None

@@ -1,0 +1,144 @@
+"""Which trial is best, and a sweep's folder as a record for reports."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from launch.trial import Result
+from planner.estimate import Evidence
+from planner.estimator import estimate
+from reports.records import Objective, Reference, SweepRecord, TrialRecord
+from sweeps.document import to_yaml
+from sweeps.folder import SweepFolder, Trial
+
+INTERRUPTED = "The sweep was stopped during this trial. `sweep run` takes it up again."
+
+
+def scores(trial: Trial, objectives: Sequence[Objective]) -> dict[Objective, float]:
+    """What a passed trial of the search achieved. What it did not measure is left out."""
+    if not trial.passed or trial.entry.role != "search":
+        return {}
+    measured = {
+        "parameters": trial.entry.predicted.parameters,
+        "throughput": trial.tokens_per_second,
+        "eval_accuracy": trial.result.metrics.get("eval_accuracy"),
+    }
+    return {name: score for name in objectives if (score := measured[name]) is not None}
+
+
+def best(trials: Sequence[Trial], objectives: Sequence[Objective]) -> Trial | None:
+    """The winner by the first objective. Ties go to throughput, measured or else estimated."""
+
+    def rank(trial: Trial) -> tuple[float, float, float]:
+        score = scores(trial, objectives).get(objectives[0], -1.0)
+        return score, trial.tokens_per_second or 0.0, trial.predicted_tokens_per_second
+
+    passed = [trial for trial in trials if trial.passed and trial.entry.role == "search"]
+    return max(passed, key=rank, default=None)
+
+
+def front(record: SweepRecord) -> list[TrialRecord]:
+    """The trials that no other beats on both size and measured speed, biggest first."""
+    scored = [trial for trial in record.trials if len(trial.scores) == 2]
+    scored.sort(key=lambda trial: (trial.parameters, trial.scores["throughput"]), reverse=True)
+    unbeaten: list[TrialRecord] = []
+    for trial in scored:
+        if not unbeaten or trial.scores["throughput"] > unbeaten[-1].scores["throughput"]:
+            unbeaten.append(trial)
+    return unbeaten
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The fastest trial on one number of devices, against that on the fewest."""
+
+    gpus: int
+    trial: int
+    tokens_per_second: float
+    speed_up: float
+    efficiency: float
+    evidence: Evidence  # of the speed
+
+
+def scaling(record: SweepRecord) -> list[Scale]:
+    """Empty unless one model's throughput was searched over several numbers of devices."""
+    if record.objectives != ("throughput",):
+        return []
+    passed = [t for t in record.trials if t.role == "search" and t.result.outcome == "passed"]
+    timed = [trial for trial in passed if trial.scores]  # never mixed with estimates
+    speeds = [
+        (t.scores.get("throughput") or estimate(t.request.job, record.cluster).tokens_per_second, t)
+        for t in timed or passed
+    ]
+    speeds.sort(key=lambda pair: (pair[1].request.job.gpus, pair[0]))
+    fastest = {trial.request.job.gpus: (speed, trial) for speed, trial in speeds}
+    if len(fastest) < 2:
+        return []
+    fewest = min(fastest)
+    base = fastest[fewest][0]
+    return [
+        Scale(
+            gpus=gpus,
+            trial=trial.number,
+            tokens_per_second=speed,
+            speed_up=speed / base,
+            efficiency=speed / base * fewest / gpus,
+            evidence=trial.result.evidence if timed else "estimated",
+        )
+        for gpus, (speed, trial) in fastest.items()
+    ]
+
+
+def succeeded(record: SweepRecord) -> bool:
+    """Whether there is a winner, and its miniature or final run, if it has had one, passed."""
+    follow_ups = [trial for trial in record.trials if trial.role != "search"]
+    return record.best is not None and all(t.result.outcome == "passed" for t in follow_ups[-1:])
+
+
+def read_record(folder: SweepFolder) -> SweepRecord:
+    return make_record(folder, folder.trials(), running=folder.in_use())
+
+
+def make_record(folder: SweepFolder, trials: Sequence[Trial], running: bool) -> SweepRecord:
+    manifest = folder.manifest()
+    records = {trial.number: _record(trial, manifest.objectives, running) for trial in trials}
+    winner = best(trials, manifest.objectives)
+    reference = manifest.file.get("reference")
+    return SweepRecord(
+        name=manifest.name,
+        objectives=manifest.objectives,
+        cluster=manifest.cluster,
+        trials=tuple(records.values()),
+        best=records[winner.number] if winner else None,
+        running=running,
+        conclusion=manifest.conclusion,
+        notes=manifest.notes,
+        reference=Reference(**{"name": "Reference"} | reference) if reference else None,
+        environment=manifest.environment,
+        sweep_file=to_yaml(manifest.file),
+    )
+
+
+def _record(trial: Trial, objectives: Sequence[Objective], running: bool) -> TrialRecord:
+    record = TrialRecord(
+        number=trial.number,
+        role=trial.entry.role,
+        request=trial.request,
+        result=trial.result,
+        parameters=trial.entry.predicted.parameters,
+        predicted_peak_mib=trial.entry.predicted.peak_mib,
+        checkpoint=trial.checkpoint,
+        scores=scores(trial, objectives),
+    )
+    if trial.result.outcome == "running" and not running:
+        return replace(record, result=trial.result.model_copy(update={"reason": INTERRUPTED}))
+    if trial.entry.role == "miniature":
+        return replace(record, result=_without_speed_or_accuracy(trial.result))
+    return record
+
+
+def _without_speed_or_accuracy(result: Result) -> Result:
+    """A miniature's say nothing of the real job's, so no report may show them."""
+    ranks = [rank.model_copy(update={"step_ms": [], "metrics": {}}) for rank in result.ranks]
+    return result.model_copy(update={"step_ms": None, "metrics": {}, "ranks": ranks})

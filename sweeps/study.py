@@ -1,0 +1,221 @@
+"""The Optuna study: it proposes jobs, hears their results, and prunes.
+
+The trials' folders are the record. Whatever a kill or a full disk cost the journal, opening the
+study puts it back from them.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import optuna
+from optuna.samplers import BaseSampler, NSGAIISampler, RandomSampler, TPESampler
+from optuna.storages import JournalStorage
+from optuna.storages.journal import JournalFileBackend
+from optuna.trial import TrialState
+
+from planner import flags
+from planner.errors import InputError
+from planner.estimator import estimate
+from planner.job import Job
+from sweeps.candidates import Candidates, Params
+from sweeps.folder import Trial
+from sweeps.pruning import make_pruner
+from sweeps.sampler import REACH, PlannerSampler
+from sweeps.setting import Setting
+from sweeps.standings import scores
+
+STUDY_NAME = "sweep"
+MOST_IDLE_PROPOSALS = 100  # in a row, before one of Optuna's samplers is taken to have no more
+
+
+@dataclass(frozen=True)
+class Proposal:
+    job: Job
+    params: Params
+
+
+class Search:
+    def __init__(self, setting: Setting, candidates: Candidates, journal: Path | None) -> None:
+        """With no `journal`, the study is only in memory."""
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self._setting, self._candidates = setting, candidates
+        self._storage = _open_journal(journal) if journal else optuna.storages.InMemoryStorage()
+        self._study = optuna.create_study(
+            study_name=STUDY_NAME,
+            storage=self._storage,
+            sampler=_make_sampler(setting, candidates),
+            pruner=make_pruner(setting.file),
+            directions=["maximize"] * len(setting.file.objective),
+            load_if_exists=True,
+        )
+        self._open: dict[int, optuna.Trial] = {}  # by the sweep's trial number
+
+    @property
+    def exhaustive(self) -> bool:
+        """Whether having no more proposals means that nothing better is left."""
+        return isinstance(self._study.sampler, PlannerSampler)
+
+    def catch_up(self, trials: Sequence[Trial]) -> None:
+        """Make the study agree with the folders."""
+        by_number = {trial.number: trial for trial in trials}
+        known = {frozen.user_attrs.get("trial") for frozen in self._study.get_trials(False)}
+        for frozen in self._study.get_trials(states=[TrialState.RUNNING]):
+            live = self._writable(frozen.number)
+            if (number := frozen.user_attrs.get("trial")) in by_number:
+                self._open[number] = live
+            else:
+                self._abandon(live)
+        for trial in trials:
+            if trial.number not in known:
+                self._opened(trial.number, self._given(trial.entry.params), trial.job)
+            if not trial.unfinished and not trial.may_retry(self._setting.file.retries):
+                self.tell(trial)
+
+    def ask(self, trials: Sequence[Trial], number: int) -> Proposal | None:
+        """The job for trial `number`, or None if nothing is worth a trial."""
+        tried = {_identity(trial.job): trial for trial in trials}
+        for job in map(self._candidates.stated, self._setting.file.start_with):
+            if _identity(job) not in tried:
+                return self._opened(number, self._given(self._candidates.params(job)), job)
+        sampler = self._study.sampler
+        if isinstance(sampler, PlannerSampler):
+            if (chosen := sampler.choose(trials)) is None:
+                return None
+            live = self._study.ask(self._candidates.distributions)
+            return self._opened(number, live, self._candidates.carrying(chosen, live.params))
+        for _ in range(MOST_IDLE_PROPOSALS):
+            live = self._study.ask(self._candidates.distributions)
+            if (worthy := self._worth_a_trial(live, tried)) is not None:
+                return self._opened(number, live, worthy)
+        return None
+
+    def withdraw(self, number: int) -> None:
+        """Take back a proposal that cannot be launched."""
+        self._abandon(self._open.pop(number))
+
+    def settled(self, trials: Sequence[Trial]) -> bool:
+        """Whether more trials could find nothing better."""
+        sampler = self._study.sampler
+        return isinstance(sampler, PlannerSampler) and sampler.choose(trials) is None
+
+    def should_prune(self, number: int, step: int, value: float) -> bool:
+        """Report how a running trial is doing."""
+        live = self._open.get(number)
+        if live is None or not self._setting.file.prune or len(self._study.directions) > 1:
+            return False
+        if step not in self._study.get_trials(False)[live.number].intermediate_values:
+            live.report(value, step)
+        return live.should_prune()
+
+    def tell(self, trial: Trial) -> None:
+        if live := self._open.pop(trial.number, None):
+            self._tell(live, trial)
+
+    def _tell(self, live: optuna.Trial, trial: Trial) -> None:
+        """Too big and invalid are answers, so they break a constraint and do not fail."""
+        outcome = trial.result.outcome
+        live.set_user_attr("outcome", outcome)
+        live.set_user_attr("evidence", trial.result.evidence)
+        objectives = self._setting.file.objective
+        achieved = scores(trial, objectives)
+        if outcome in ("device-oom", "invalid"):
+            excess = trial.entry.predicted.device_mib / self._setting.cluster.budget_mib
+            self._refuse(live, "memory" if outcome == "device-oom" else "valid", excess)
+        elif len(achieved) == len(objectives):
+            _constrain(live, memory=0.0, valid=0.0)
+            self._study.tell(live, [achieved[name] for name in objectives])
+        else:  # a trace passes without a speed or an accuracy
+            unscored = trial.passed or trial.entry.pruned
+            self._study.tell(live, state=TrialState.PRUNED if unscored else TrialState.FAIL)
+
+    def _abandon(self, live: optuna.Trial) -> None:
+        live.set_user_attr("trial", None)
+        self._study.tell(live, state=TrialState.FAIL)
+
+    def _refuse(self, live: optuna.Trial, constraint: str, by: float = 1.0) -> None:
+        _constrain(live, **{"memory": 0.0, "valid": 0.0, constraint: by})
+        self._study.tell(live, [0.0] * len(self._study.directions))
+
+    def _worth_a_trial(self, live: optuna.Trial, tried: dict[str, Trial]) -> Job | None:
+        """The job of a proposal from one of Optuna's samplers, unless its answer is known."""
+        try:
+            job = self._candidates.complete(live.params)
+        except InputError as error:
+            live.set_user_attr("not launched", str(error))
+            self._refuse(live, "valid")
+            return None
+        if earlier := tried.get(_identity(job)):
+            live.set_user_attr("not launched", f"The same job as trial {earlier.number}.")
+            self._tell(live, earlier)
+            return None
+        cluster = self._setting.cluster
+        share = estimate(job, cluster).fullest.device_mib / cluster.budget_mib
+        if self._setting.accelerated and share > REACH:
+            live.set_user_attr("not launched", f"Estimated at {share:.0%} of the budget.")
+            self._refuse(live, "memory", share)
+            return None
+        return job
+
+    def _opened(self, number: int, live: optuna.Trial, job: Job) -> Proposal:
+        live.set_user_attr("args", " ".join(flags.to_args(job)))
+        live.set_user_attr("gpus", job.gpus)
+        live.set_user_attr("trial", number)
+        self._open[number] = live
+        return Proposal(job, live.params)
+
+    def _given(self, params: Params) -> optuna.Trial:
+        """A running trial with values that no sampler drew."""
+        distributions = {key: self._candidates.distributions[key] for key in params}
+        self._study.add_trial(
+            optuna.create_trial(
+                state=TrialState.RUNNING, params=params, distributions=distributions
+            )
+        )
+        return self._writable(len(self._study.get_trials(False)) - 1)
+
+    def _writable(self, number: int) -> optuna.Trial:
+        study_id = self._storage.get_study_id_from_name(STUDY_NAME)
+        trial_id = self._storage.get_trial_id_from_study_id_trial_number(study_id, number)
+        return optuna.Trial(self._study, trial_id)
+
+
+def _identity(job: Job) -> str:
+    return f"{job.gpus} {flags.to_args(job)}"
+
+
+def _constrain(live: optuna.Trial, **excess: float) -> None:
+    """A kill may have come between setting a constraint and telling the result."""
+    already = live.study.get_trials(False)[live.number].constraints
+    for name in sorted(excess.keys() - already.keys()):
+        live.set_constraint(name, excess[name])
+
+
+def _make_sampler(setting: Setting, candidates: Candidates) -> BaseSampler:
+    file = setting.file
+    # Only the planner can choose among jobs whose accuracy no trial here will measure.
+    tuning = "eval_accuracy" in file.objective and setting.evidence in ("cpu", "device")
+    name = file.sampler or ("tpe" if tuning and file.search else "planner")
+    if name == "planner":
+        return PlannerSampler(setting, candidates)
+    if name == "tpe":
+        return TPESampler(seed=file.seed, n_startup_trials=min(10, max(3, file.trials // 3)))
+    return RandomSampler(file.seed) if name == "random" else NSGAIISampler(seed=file.seed)
+
+
+def _open_journal(path: Path) -> JournalStorage:
+    """Only for the holder of the folder's lock, since it mends what a kill left behind."""
+    Path(f"{path}.lock").unlink(missing_ok=True)  # Optuna would wait 30 s for it
+    path.touch()
+    with path.open("r+b") as file:
+        file.truncate(file.read().rfind(b"\n") + 1)  # the next line would join a torn one
+    try:
+        for line in path.read_bytes().splitlines():
+            json.loads(line)  # Optuna forgives a bad last line, until it writes the next
+        return JournalStorage(JournalFileBackend(str(path)))
+    except (ValueError, KeyError):
+        path.replace(path.with_suffix(".damaged"))
+        return JournalStorage(JournalFileBackend(str(path)))
