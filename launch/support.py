@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
+from importlib.metadata import version
 from importlib.util import find_spec
 
 from launch.trial import DeviceName
-from planner import flags, kernels
+from planner import flags, kernels, pipeline
 from planner.errors import InputError
 from planner.hardware import Device
 from planner.job import Job, Settings
@@ -19,14 +21,15 @@ APEX_KERNELS = {
 
 TRANSFORMER_ENGINE_ONLY = (
     "fp8_format",
-    "tp_comm_overlap",
+    "defer_embedding_wgrad_compute",
     "multi_latent_attention",
     "use_precision_aware_optimizer",
     "optimizer_cpu_offload",
 )
 """Settings that Megatron Core has no code for without Transformer Engine, and nothing imitates."""
 
-GPT_ONLY = ("num_experts", "multi_latent_attention", "mtp_num_layers")
+MENDED_IN = (0, 21)
+"""The first release that was seen to run all that `_broken_in_older_releases` lists."""
 
 
 def installed(module: str) -> bool:
@@ -95,9 +98,15 @@ def _objections(job: Job, device: DeviceName) -> Iterator[str]:
         yield "The worker trains with Adam. Remove --optimizer."
     if job.training.use_legacy_models and device != "virtual":
         yield "Megatron Core has no legacy model classes to train. Remove --use-legacy-models."
-    if job.family == "bert":
-        for flag in _stated(job, GPT_ONLY):
-            yield f"Megatron's BERT has no {flag}. Remove it, or use the gpt family."
+    if job.model.mtp_num_layers and _recomputed_together(job) > 1:
+        yield "Megatron recomputes --mtp-num-layers only one by one. Use --recompute-num-layers 1."
+    if job.layout.tp_comm_overlap:
+        yield "The worker does not set up the buffers of --tp-comm-overlap. Remove it."
+    for what in _broken_in_older_releases(job):
+        yield (
+            f"Megatron Core {version('megatron-core')} fails on {what}. Change that, or install "
+            "0.21, which needs Python 3.12."
+        )
     if device == "cuda":
         yield from _missing_kernels(job)
     if device != "cuda" or not job.transformer_engine:
@@ -106,6 +115,32 @@ def _objections(job: Job, device: DeviceName) -> Iterator[str]:
                 f"{flag} needs Transformer Engine on a real GPU, so the worker cannot run it "
                 "here. Remove it, or rely on the estimate."
             )
+
+
+def _broken_in_older_releases(job: Job) -> Iterator[str]:
+    if _megatron_release() >= MENDED_IN:
+        return
+    if job.model.attention_output_gate and job.query_groups < job.tp:
+        yield "--attention-output-gate with fewer query groups than the tensor size"
+    together = _recomputed_together(job)
+    if together > 1 and any(layers % together for layers in _chunk_layers(job)):
+        yield f"a stage whose layers do not divide by --recompute-num-layers {together}"
+
+
+def _recomputed_together(job: Job) -> int:
+    training = job.training
+    uniform = training.recompute_granularity == "full" and training.recompute_method == "uniform"
+    return (training.recompute_num_layers or 1) if uniform else 1
+
+
+def _chunk_layers(job: Job) -> list[int]:
+    stages = pipeline.distinct_stages(job)
+    return [int(layers) for stage in stages for layers, _ in pipeline._chunks(job, stage)]
+
+
+@cache
+def _megatron_release() -> tuple[int, ...]:
+    return tuple(int(part) for part in version("megatron-core").split(".")[:2])
 
 
 def _missing_kernels(job: Job) -> Iterator[str]:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from launch import support
+from launch import ranks, support
 from launch.folder import TrialFolder
 from launch.trial import RankReport, Request
 from planner import estimator
@@ -18,6 +17,9 @@ from planner.estimate import Estimate, Stage, Verdict
 from planner.hardware import Cluster
 from planner.job import Job
 from planner.memory import overhead
+
+ERROR = 0.007
+"""How far a dense model's traced peak may be out. It covers nine in ten measured runs."""
 
 
 def trace(job: Job, cluster: Cluster) -> Estimate:
@@ -35,9 +37,7 @@ def trace(job: Job, cluster: Cluster) -> Estimate:
         for index in range(job.pp)
     )
     traced = replace(estimate, evidence="traced", stages=stages)
-    error = float(
-        estimator.error_mib(job, cluster, traced.peak_allocated_mib, traced.fullest.device_mib)
-    )
+    error = _error_mib(traced)
     ran_out = any(report.failed_allocation for report in reports.values())
     verdict: Verdict = estimator.verdict(job, cluster, traced.fullest.device_mib, error)
     return replace(
@@ -48,18 +48,27 @@ def trace(job: Job, cluster: Cluster) -> Estimate:
     )
 
 
+def _error_mib(traced: Estimate) -> float:
+    """Fragmentation was replayed, so what is in doubt is the tensors, the context and NCCL."""
+    job, cluster, fullest = traced.job, traced.cluster, traced.fullest
+    outside = float(overhead.outside_mib(job, cluster, traced.stages.index(fullest)))
+    peak = fullest.peak_allocated_mib
+    if job.model.num_experts:  # real routing is uneven, which no trace can know
+        return float(estimator.error_mib(job, cluster, peak, peak + outside))
+    return ERROR * peak + estimator.OUTSIDE_ERROR * outside
+
+
 def _run_worker(job: Job, cluster: Cluster) -> dict[int, RankReport]:
     """The reports, by stage."""
     request = Request(
         job=job, cluster=cluster, device="virtual", workload=job.family, options={"past_budget": 1}
     )
-    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     with TemporaryDirectory(prefix="goingbig-trace-") as directory:
         folder = TrialFolder(Path(directory))
         folder.write_request(request)
         worker = subprocess.run(
-            [sys.executable, "-P", "-m", "launch.worker", directory],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+            [*ranks.python_module("launch.worker"), directory],
+            env=ranks.with_our_code(dict(os.environ)),
             capture_output=True,
             text=True,
             errors="replace",

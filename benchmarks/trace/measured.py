@@ -1,58 +1,48 @@
 """The trace against real GPUs: `python -m benchmarks.trace.measured [--all] [--explain ID]`.
 
 The target is 3% on the standard runs with Megatron's local layers. `--all` adds the other runs
-that the worker can trace, for which Transformer Engine has a stand-in.
+that the worker can trace, most of them with the stand-in for Transformer Engine.
 """
 
 from __future__ import annotations
 
 import argparse
-import json
-import shlex
+from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from statistics import mean
 
+from benchmarks.accuracy.runs import Run, load
 from benchmarks.trace.agreement import explain
 from benchmarks.trace.stages import trace_stage, traced_peak_mib
 from launch import support
-from planner import flags, hardware
-from planner.hardware import Cluster
-from planner.job import Job
 
-RUNS = Path(__file__).parents[1] / "accuracy" / "runs.jsonl"
 TOLERANCE = 0.03
-
-Run = dict[str, Any]
-
-
-def traceable_runs() -> Iterator[tuple[Run, Job, Cluster]]:
-    for run in map(json.loads, RUNS.read_text().splitlines()):
-        if run["kind"] != "neuron" and run["stages"]:
-            own = {name: run[name] for name in ("family", "stack", "gpus")}
-            job = flags.make_job(flags.parse(shlex.split(run["args"])) | own)
-            if not support.unsupported(job, "virtual"):
-                yield run, job, Cluster(device=hardware.device(run["gpu"]), gpus=job.gpus)
+TARGET = "standard, local layers"
 
 
-def is_local(run: Run, job: Job) -> bool:
-    return run["kind"] == "standard" and not job.transformer_engine
+def traceable_runs() -> list[Run]:
+    measured = [run for run in load() if run.peak_allocated_mib]
+    return [run for run in measured if not support.unsupported(run.job, "virtual")]
 
 
-def errors(run: Run, job: Job, cluster: Cluster) -> Iterator[float]:
-    """For each stage that was measured."""
-    for stage in run["stages"]:
-        if not (real := stage["peak_allocated_mib"]):
+def kind(run: Run) -> str:
+    return f"{run.kind}, {'stand-in' if run.job.transformer_engine else 'local layers'}"
+
+
+def errors(run: Run) -> Iterator[float]:
+    """For each stage that was measured, with a line of the table."""
+    for stage in run.stages:
+        if not (real := stage.peak_allocated_mib):
             continue
-        report = trace_stage(job, cluster, stage["stage"])
+        report = trace_stage(run.job, run.cluster, stage.stage)
         traced = traced_peak_mib(report)
         line = f"{real:9,.0f} {traced:9,.0f} {traced / real - 1:+7.1%}"
         for real_mib, traced_mib in (
-            (stage["resident_mib"], report.resident_mib),
-            (stage["peak_reserved_mib"], report.peak_reserved_mib),
+            (stage.resident_mib, report.resident_mib),
+            (stage.peak_reserved_mib, report.peak_reserved_mib),
         ):
             line += f" {traced_mib / real_mib - 1:+8.1%}" if real_mib and traced_mib else " " * 9
-        print(f"{line}  {run['id']}, stage {stage['stage']} {report.reason}", flush=True)
+        print(f"{line}  {run.id}, stage {stage.stage} {report.reason}", flush=True)
         yield abs(traced / real - 1)
 
 
@@ -62,21 +52,17 @@ def main() -> int:
     parser.add_argument("--explain", metavar="ID", help="list one run's tensors")
     args = parser.parse_args()
     if args.explain:
-        for run, job, cluster in traceable_runs():
-            if run["id"] == args.explain:
-                explain(job, cluster, run["stages"][0]["stage"], tensors=45)
+        (run,) = (run for run in traceable_runs() if run.id == args.explain)
+        explain(run.job, run.cluster, run.stages[0].stage, tensors=45)
         return 0
     print(" real MiB    traced   error  at rest reserved  run")
-    found: dict[str, list[float]] = {"standard, local": []}
-    for run, job, cluster in traceable_runs():
-        if is_local(run, job) or args.all:
-            kind = f"{run['kind']}, {'stand-in' if job.transformer_engine else 'local'}"
-            found.setdefault(kind, []).extend(errors(run, job, cluster))
-    for kind, all_ in found.items():
-        print(
-            f"{kind}: {len(all_)} stages, mean {sum(all_) / len(all_):.2%}, worst {max(all_):.2%}"
-        )
-    return 0 if max(found["standard, local"]) <= TOLERANCE else 1
+    found: dict[str, list[float]] = defaultdict(list)
+    for run in traceable_runs():
+        if args.all or kind(run) == TARGET:
+            found[kind(run)] += errors(run)
+    for name, sizes in found.items():
+        print(f"{name}: {len(sizes)} stages, mean {mean(sizes):.2%}, worst {max(sizes):.2%}")
+    return 0 if max(found[TARGET]) <= TOLERANCE else 1
 
 
 if __name__ == "__main__":

@@ -24,7 +24,11 @@ if TYPE_CHECKING:
 WARM_UP_STEPS = 2  # kernels are compiled in the first; the second is the first with Adam's state
 TRACED_STEPS = 2  # so without data, every later step would repeat the second
 MOST_SKIPS = 40  # in a row: enough to halve Megatron's default loss scale of 2**32 down to 1
-LOSS_TOLERANCE = 2e-4  # relative: GPU kernels do not add in a fixed order
+
+# How far a resumed run may differ. A GPU's kernels do not add in a fixed order: that barely shows
+# in a forward pass, but an update turns it into other weights.
+LOSS_TOLERANCES = {"the next step's loss": 1e-3, "the loss after the next step": 2e-2}
+CPU_LOSS_TOLERANCE = 1e-5
 
 
 class Failure(Exception):
@@ -136,7 +140,9 @@ class Trial:
             self.workload.load(path)
         with self.phase("resume"):
             for name, loss in self.go_on(index).items():
-                if not math.isclose(loss, uninterrupted[name], rel_tol=LOSS_TOLERANCE):
+                on_cpu = self.device.name == "cpu"
+                tolerance = CPU_LOSS_TOLERANCE if on_cpu else LOSS_TOLERANCES[name]
+                if not math.isclose(loss, uninterrupted[name], rel_tol=tolerance):
                     reason = (
                         f"After resuming, {name} was {loss:.6g}; "
                         f"without the interruption it was {uninterrupted[name]:.6g}."
@@ -145,10 +151,8 @@ class Trial:
 
     def go_on(self, index: int) -> dict[str, float]:
         """The next step's loss shows the weights. The loss after it shows the optimizer's state."""
-        return {
-            "the next step's loss": self.workload.step(index).loss,
-            "the loss after the next step": self.workload.evaluate()["eval_loss"],
-        }
+        losses = self.workload.step(index).loss, self.workload.evaluate()["eval_loss"]
+        return dict(zip(LOSS_TOLERANCES, losses, strict=True))
 
     def estimate_save_and_load(self) -> None:
         stages = estimate(self.request.job, self.request.cluster).stages

@@ -30,7 +30,7 @@ def run(folder: TrialFolder) -> bool:
     if request.device == "virtual":
         places = [place_of_stage(request, stage) for stage in _traced_stages(request)]
     else:
-        places = [Place.from_environment(os.environ)]
+        places = [Place.from_environment(os.environ, shared=folder.path / "ranks")]
     reporters = [Reporter(folder, place.rank, place.stage(request.job)) for place in places]
     for place, reporter in zip(places, reporters, strict=True):
         run_rank(request, place, reporter)

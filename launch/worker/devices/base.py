@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
@@ -47,10 +46,9 @@ class Device(Protocol):
 @contextmanager
 def process_group(backend: str, request: Request, place: Place) -> Iterator[None]:
     """The group of all ranks. After a failure it is left standing: ending it could hang."""
-    alone = place.size == 1 and "MASTER_ADDR" not in os.environ
     dist.init_process_group(
         backend,
-        store=dist.HashStore() if alone else None,
+        store=dist.FileStore(str(place.rendezvous), place.size) if place.rendezvous else None,
         rank=place.rank,
         world_size=place.size,
         timeout=timedelta(seconds=max(request.timeout_s, 60)),

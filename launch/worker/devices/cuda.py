@@ -14,6 +14,7 @@ from launch.trial import DeviceName, Phase, Request
 from launch.worker.devices.base import process_group
 from launch.worker.place import Place
 from planner.hardware import MIB
+from planner.job import Job
 from planner.memory.overhead import outside_mib
 
 SAME_CARD = 0.99  # a budget this near to the card's memory is the card, and needs no cap
@@ -25,9 +26,8 @@ class Cuda:
     def __init__(self, request: Request, place: Place) -> None:
         self.request = request
         self.place = place
-        # Megatron orders its overlapped collectives by this. CUDA reads it when it starts.
-        if request.job.tp > 1 or request.job.cp > 1:
-            os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+        for name, value in environment(request.job).items():  # read when CUDA starts
+            os.environ.setdefault(name, value)
         if not torch.cuda.is_available():
             raise RuntimeError("No CUDA GPUs are available. Try --device cpu or virtual.")
         # Slurm may show each task its own GPU alone.
@@ -39,6 +39,7 @@ class Cuda:
     @contextmanager
     def session(self) -> Iterator[None]:
         torch.cuda.set_device(self.torch_device)
+        torch.use_deterministic_algorithms(self.request.job.training.deterministic_mode)
         self._cap()
         with process_group("nccl", self.request, self.place):
             yield
@@ -90,6 +91,22 @@ class Cuda:
         self._peak_reserved_mib = max(self._peak_reserved_mib, reserved)
         uuid = torch.cuda.get_device_properties(self.torch_device).uuid
         self._device_mib = max(self._device_mib, process_mib(f"GPU-{uuid}"))
+
+
+def environment(job: Job) -> dict[str, str]:
+    """The variables that Megatron-LM demands of this job."""
+    variables = {}
+    if job.tp > 1 or job.cp > 1:  # it orders its overlapped collectives by this
+        variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    if job.training.apply_query_key_layer_scaling and job.transformer_engine:
+        variables["NVTE_APPLY_QK_LAYER_SCALING"] = "1"
+    if job.training.deterministic_mode:
+        variables |= {
+            "NCCL_ALGO": "Ring",
+            "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0",
+            "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+        }
+    return variables
 
 
 def process_mib(uuid: str) -> float:

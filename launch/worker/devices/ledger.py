@@ -176,6 +176,8 @@ class Ledger:
 
 def _megatron_line() -> tuple[str, int]:
     frame: FrameType | None = sys._getframe(2)
-    while frame and "/megatron/core/" not in frame.f_code.co_filename:
+    while frame and "/worker/workloads/" not in (file := frame.f_code.co_filename):
+        if "/megatron/core/" in file:
+            return file, frame.f_lineno
         frame = frame.f_back
-    return (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
+    return "", 0

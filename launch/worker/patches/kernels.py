@@ -80,12 +80,13 @@ class OneKernel(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors[: ctx.inputs]
+        function = vars(ctx).pop("function")  # the graph outlives this pass; its tensors must not
         if gradient[0].is_meta:
             return None, None, None, *(tensor.new_empty(tensor.shape) for tensor in inputs)
         with ctx.ledger.fused(), torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.set_rng_state(ctx.generator)
             leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-            found = torch.autograd.grad(ctx.function(*leaves), leaves, gradient)
+            found = torch.autograd.grad(function(*leaves), leaves, gradient)
             found = tuple(tensor.contiguous() for tensor in found)
         return None, None, None, *found
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
@@ -21,6 +22,7 @@ DONE = SimpleNamespace(wait=do_nothing)
 
 def join_absent_ranks(undo: ExitStack, place: Place) -> None:
     """Torch's fake process group answers every collective at once, for any number of ranks."""
+    replace(undo, sys, "excepthook", sys.excepthook)  # each group would add its rank to it
     dist.init_process_group("fake", store=FakeStore(), rank=place.rank, world_size=place.size)
     undo.callback(dist.destroy_process_group)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from launch.worker.patches import megatron, replace, wrap
+from launch.worker.patches import do_nothing, megatron, replace, wrap
 
 
 @contextmanager
@@ -29,15 +29,28 @@ def applied() -> Iterator[None]:
         experts = megatron("transformer.moe.moe_utils")
         replace(undo, experts, "te_general_gemm", getattr(experts, "te_general_gemm", None))
 
+        # 0.16 takes `fp8=False` for FP8 when it recomputes a norm, and then calls the Engine.
+        recomputed = megatron("tensor_parallel.random:CheckpointWithoutOutput")
+        wrap(undo, recomputed, "__init__", _without_fp8)
+
         # 0.16 starts a server process for this queue, which outlives a failed save. A save that
         # is waited for fills and reads the queue in one process.
         writer = megatron("dist_checkpointing.strategies.filesystem_async")
         replace(undo, writer, "_get_write_results_queue", queue.Queue)
 
+        undo.callback(_forget_logged_losses)
+
         distributed = megatron("optimizer.distrib_optimizer:DistributedOptimizer")
         wrap(undo, distributed, "sharded_state_dict", _with_adam_state)
         wrap(undo, distributed, "load_state_dict", _with_own_step_counts)
         yield
+
+
+def _forget_logged_losses() -> None:
+    """Megatron keeps these in globals, sized for the first model that a process trains."""
+    megatron("transformer.multi_token_prediction:MTPLossLoggingHelper").tracker.clear()
+    getattr(megatron("transformer.moe.moe_utils"), "_MOE_LAYER_WISE_LOGGING_TRACKER", {}).clear()
+    getattr(megatron("transformer.moe.moe_logging"), "destroy_moe_metrics_tracker", do_nothing)()
 
 
 def _sequence_parallel_norm(
@@ -50,6 +63,12 @@ def _sequence_parallel_norm(
     for parameter in norm.parameters():
         parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
     return norm
+
+
+def _without_fp8(initialise: Callable[..., None], checkpoint: Any, *args: Any, **kw: Any) -> None:
+    initialise(checkpoint, *args, **kw)
+    if not megatron("tensor_parallel.random").HAVE_TE:
+        checkpoint.fp8 = False
 
 
 def _with_adam_state(describe: Callable[..., Any], optimizer: Any, *args: Any, **kw: Any) -> Any:

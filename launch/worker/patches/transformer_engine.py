@@ -23,20 +23,32 @@ from planner import kernels
 from planner.hardware import Device
 from planner.job import Job
 
+ATTENTION = "transformer.dot_product_attention:DotProductAttention"
 LONGEST_FUSED_SOFTMAX = 16_383
 
 
 def apply(undo: ExitStack, job: Job, card: Device, ledger: Ledger) -> None:
     _linear_layers(undo)
+    wrap(
+        undo, megatron("transformer.transformer_layer:TransformerLayer"), "__init__", _joined_norms
+    )
     if kernels.stores_scores(job, card):
         _unfused_attention(undo)
     else:
         _tiled_attention(undo, ledger, flash=kernels.attention(job, card) == "flash")
+    wrap(undo, megatron(ATTENTION), "forward", _in_a_known_layout)
     if job.training.apply_rope_fusion:
         wrap(undo, megatron("transformer.attention"), "apply_rotary_pos_emb", _rotation(ledger))
     if kernels.loss(job) == "te":
         language_model = megatron("models.common.language_module.language_module")
         wrap(undo, language_model.LanguageModule, "compute_language_model_loss", _loss(ledger))
+
+
+def _joined_norms(initialise: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+    """A norm that is part of the next matrix cannot be recomputed. The experts' stands alone."""
+    initialise(layer, *args, **kwargs)
+    layer.recompute_input_layernorm = False
+    layer.recompute_pre_mlp_layernorm &= layer.is_moe_layer
 
 
 def _new_buffer(shape: list[int], dtype: torch.dtype, name: str) -> Tensor:
@@ -87,14 +99,35 @@ def _linear_layers(undo: ExitStack) -> None:
     )
 
 
+def _in_a_known_layout(
+    attend: Callable[..., Tensor],
+    attention: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *a: Any,
+    **kw: Any,
+) -> Tensor:
+    """The three stay views of one tensor only if they alternate in it, head by head."""
+    if not (q.shape == k.shape and q.stride() == k.stride() == v.stride()):
+        q, k, v = (tensor.contiguous() for tensor in (q, k, v))
+    return attend(attention, q, k, v, *a, **kw)
+
+
 def _unfused_attention(undo: ExitStack) -> None:
     """Megatron's own attention, but with no lasting buffer and always the fused softmax."""
 
     def takes(softmax: Any, mask: Any, batch: int, heads: int, queries: int, keys: int) -> bool:
-        fits = 16 < keys <= LONGEST_FUSED_SOFTMAX and keys % 4 == 0 and batch * heads % 4 == 0
+        fits = 16 < keys <= LONGEST_FUSED_SOFTMAX and keys % 8 == 0 and batch * heads % 4 == 0
         return fits and softmax.input_in_float16
 
-    buffers = SimpleNamespace(get_global_memory_buffer=lambda: NEW_BUFFERS)
+    def no_buffer(shape: list[int], dtype: torch.dtype, name: str) -> Tensor:
+        """The Engine drops this as soon as it has the scores, long before attention's peak."""
+        return _new_buffer([], dtype, name).expand(shape)
+
+    buffers = SimpleNamespace(
+        get_global_memory_buffer=lambda: SimpleNamespace(get_tensor=no_buffer)
+    )
     replace(undo, megatron("transformer.dot_product_attention"), "parallel_state", buffers)
     softmax = megatron("fusions.fused_softmax:FusedScaleMaskSoftmax")
     replace(undo, softmax, "is_kernel_available", takes)
@@ -112,6 +145,7 @@ def _tiled_attention(undo: ExitStack, ledger: Ledger, flash: bool) -> None:
         self: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *_: Any, **__: Any
     ) -> Tensor:
         causal = self.attn_mask_type.name == "causal"
+        mask = None if causal else mask  # so that it is not kept
 
         def attend(*inputs: Tensor) -> Tensor:
             if inputs[0].is_meta:
@@ -130,31 +164,31 @@ def _tiled_attention(undo: ExitStack, ledger: Ledger, flash: bool) -> None:
 
         if flash:
             q, k, v = (tensor.transpose(0, 1).contiguous() for tensor in (q, k, v))
-        elif k.stride() != v.stride():  # no layout that cuDNN knows
-            q, k, v = (tensor.contiguous() for tensor in (q, k, v))
         output = OneKernel.apply(ledger, attend, kept, q, k, v).flatten(2)
         return output.transpose(0, 1).contiguous() if flash else output
 
-    attention = megatron("transformer.dot_product_attention:DotProductAttention")
-    replace(undo, attention, "forward", forward)
+    replace(undo, megatron(ATTENTION), "forward", forward)
     # BERT's mask then has a flag for each key, not one for each pair of positions.
     bert = megatron("models.bert.bert_model:BertModel")
     replace(undo, bert, "_sanity_check_attention_and_get_attn_mask_dimension", lambda _: "b11s")
 
 
 def _rotation(ledger: Ledger) -> Callable[..., Tensor]:
+    def turn(x: Tensor, angles: Tensor, rotate: Callable[..., Tensor]) -> Tensor:
+        return x.new_empty(x.shape) if x.is_meta else fused(ledger)(rotate, x, angles)
+
     class Rotation(torch.autograd.Function):
         """Keeps only the angles: the gradient is the same rotation, backwards."""
 
         @staticmethod
         def forward(ctx: Any, x: Tensor, angles: Tensor, rotate: Callable[..., Tensor]) -> Tensor:
             ctx.angles, ctx.rotate = angles, rotate
-            return x.new_empty(x.shape) if x.is_meta else fused(ledger)(rotate, x, angles)
+            return turn(x, angles, rotate)
 
         @staticmethod
         def backward(ctx: Any, *gradient: Tensor) -> tuple[Tensor, None, None]:
             with ledger.fused():
-                return Rotation.forward(ctx, gradient[0], -ctx.angles, ctx.rotate), None, None
+                return turn(gradient[0], -ctx.angles, ctx.rotate), None, None
 
     def rotate(plain: Callable[..., Tensor], x: Tensor, angles: Tensor, **kwargs: Any) -> Tensor:
         return Rotation.apply(x, angles, lambda x, angles: plain(x, angles, **kwargs))

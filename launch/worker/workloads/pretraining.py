@@ -44,6 +44,7 @@ class Pretraining(ABC):
         self.engine = job.transformer_engine and device.name == "cuda"
         self.has_data = device.name != "virtual"
         whole = self.has_data and (request.timed or request.train_samples)
+        whole = whole or job.training.defer_embedding_wgrad_compute  # each micro-batch adds to it
         self.microbatches = int(job.microbatches if whole else pipeline.peak_microbatches(job))
         self.full_batch = self.microbatches == int(job.microbatches)
         self.steps = max(request.steps, math.ceil((request.train_samples or 0) / job.global_batch))
@@ -67,6 +68,15 @@ class Pretraining(ABC):
 
     @contextmanager
     def session(self) -> Iterator[None]:
+        try:
+            self._make_groups()
+            with plain_install.applied():
+                yield
+        finally:
+            self.chunks, self.optimizer = [], None
+            parallel_state.destroy_model_parallel()
+
+    def _make_groups(self) -> None:
         job, layout = self.job, self.job.layout
         hierarchy = layout.hierarchical_context_parallel_sizes
         parallel_state.initialize_model_parallel(
@@ -80,12 +90,6 @@ class Pretraining(ABC):
             num_distributed_optimizer_instances=layout.num_distributed_optimizer_instances,
             create_gloo_process_groups=False,  # only older checkpoint formats use them
         )
-        try:
-            with plain_install.applied():
-                yield
-        finally:
-            self.free()
-            parallel_state.destroy_model_parallel()
 
     def build(self, seed: int) -> int:
         self._seed(seed)
@@ -109,10 +113,8 @@ class Pretraining(ABC):
 
     def _chunk(self, config: Any, chunk: int | None) -> torch.nn.Module:
         first = self.stage == 0 and not chunk
-        last = self.stage == self.job.pp - 1 and chunk in (
-            None,
-            (configs.chunks(self.job) or 0) - 1,
-        )
+        last_chunk = chunk is None or chunk + 1 == configs.chunks(self.job)
+        last = self.stage == self.job.pp - 1 and last_chunk
         model = self.make_model(config, first, last, chunk)
         for parameter in model.parameters():
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
