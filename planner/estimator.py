@@ -12,7 +12,7 @@ from planner.hardware import MIB, Cluster
 from planner.job import Job, Num
 from planner.memory import host, overhead
 from planner.memory.moments import Timeline, timeline
-from planner.memory.tensors import total
+from planner.memory.tensors import added, total
 from planner.parameters import total_parameters
 
 ERROR = {"standard": 0.012, "advanced": 0.08, "neuron": 0.25}
@@ -134,15 +134,14 @@ def _stages(job: Job, cluster: Cluster, indices: Num, line: Timeline) -> tuple[S
         moments = {name: at(size, unit) for name, size in totals.items()}
         moment = max(moments, key=moments.__getitem__)
         peak = moments[moment]
-        alive = line.always | line.moments[moment]
+        alive = added(line.always, line.moments[moment])
         parts = {name: at(size, unit) for name, size in alive.items()}
-        parts["gradients"] += parts.pop("gradients not yet made", 0)
         parts |= {name: at(size) for name, size in overheads.items()}
         cached = overhead.cached_mib(peak, at(line.largest_block, MIB))
         return Stage(
             parameters=int(at(line.share.parameters)),
             layers=int(at(layers)),
-            resident_mib=moments["optimizer step"],
+            resident_mib=moments["save"],
             peak_allocated_mib=peak,
             peak_reserved_mib=peak + cached,
             device_mib=sum(parts.values()),

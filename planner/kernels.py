@@ -62,6 +62,13 @@ def fuses_weight_gradients(job: Job) -> bool:
     )
 
 
+def is_plain_install(job: Job) -> bool:
+    """Whether the job is one for a machine that has neither Transformer Engine nor Apex."""
+    training = job.training
+    apex = training.masked_softmax_fusion or training.gradient_accumulation_fusion
+    return not (job.transformer_engine or job.legacy_layers or apex)
+
+
 def has_gradient_buffer(job: Job) -> bool:
     """Whether gradients live in one lasting buffer, not in a tensor for each parameter."""
     layout = job.layout

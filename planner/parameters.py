@@ -180,6 +180,21 @@ def _share(job: Job, first: Num, last: Num, layers: Num, experts: Num, sizes: Nu
     return Share(first, last, dense, experts, in_layers, in_experts, at_ends)
 
 
+def lasting_matrices(job: Job, mine: Share) -> list[tuple[Num, Num]]:
+    """A rank's large tensors: the weights in each, and how many of that kind it has."""
+    model, layers = job.model, mine.dense_layers + mine.expert_layers
+    kinds = [(attention_matrices(job, job.tp), layers)]
+    kinds.append((mlp_matrices(job, job.ffn_size // job.tp), mine.dense_layers))
+    if model.num_experts:
+        routed = mlp_matrices(job, job.expert_ffn_size // job.expert_tp)
+        shared = mlp_matrices(job, (model.moe_shared_expert_intermediate_size or 0) // job.tp)
+        kinds.append((routed, mine.expert_layers * (model.num_experts // job.ep)))
+        kinds.append((shared, mine.expert_layers))
+    both = (mine.first & mine.last) * model.untie_embeddings_and_output_weights
+    tables = word_embedding(job, job.tp), 1 * (mine.first | mine.last) + both
+    return [(matrix.weights, count) for matrices, count in kinds for matrix in matrices] + [tables]
+
+
 def total_parameters(job: Job) -> Num:
     """As built: with the padded vocabulary, and a tied embedding once."""
     return whole(job).parameters

@@ -39,12 +39,12 @@ def head_widths(job: Job) -> tuple[Num, Num, Num]:
     return heads * job.head_size, keys, keys
 
 
-def attention_block(job: Job, device: Device) -> Block:
+def attention_block(job: Job, device: Device, given_mask: Num) -> Block:
     column = job.tokens_per_microbatch * job.element_bytes
     *_, projection = matrices = attention_matrices(job, job.tp)
     output, qkv = column * projection.inputs, column * sum(head_widths(job))
     if kernels.stores_scores(job, device):
-        core, core_backward, core_forward = _stored_scores(job, device, output)
+        core, core_backward, core_forward = _stored_scores(job, device, output, given_mask)
     else:
         core, core_backward, core_forward = _tiled_scores(job, device, output, qkv)
     inputs = _core_inputs(job, device, column, output)
@@ -106,7 +106,9 @@ def _core_inputs(job: Job, device: Device, column: Num, output: Num) -> Tensors:
     return kept | {"rotated or repeated copies": column * copies}
 
 
-def _stored_scores(job: Job, device: Device, output: Num) -> tuple[Tensors, Num, Num]:
+def _stored_scores(
+    job: Job, device: Device, output: Num, given_mask: Num
+) -> tuple[Tensors, Num, Num]:
     """What is saved, the backward pass's peak above that, and the forward pass's peak."""
     count, size = scores(job), job.element_bytes
     dropout = bool(job.model.attention_dropout)
@@ -117,8 +119,12 @@ def _stored_scores(job: Job, device: Device, output: Num) -> tuple[Tensors, Num,
     # The fused softmax works out its gradient in place. Torch's holds its output, the incoming
     # gradient, their product and the result.
     backward = np.where(fused, size, np.maximum(size, 4 * wide - saved_bytes))
-    forward = size + np.where(softmax > size, 2 * wide + size, size + dropout * (1 + size))
-    return {"attention scores": count * saved_bytes}, count * backward + output, count * forward
+    forward = 2 * size + (softmax > size) * 2 * wide  # evaluation has no dropout
+    saved = {"attention scores": count * saved_bytes}
+    if job.family == "gpt" and not job.legacy_layers and not np.all(fused):
+        # Torch's softmax keeps its mask, and a layer that is given none makes its own.
+        saved["causal mask"] = ~(fused | given_mask) * (1.0 * job.training.seq_length**2)
+    return saved, count * backward + output, count * forward
 
 
 def _tiled_scores(job: Job, device: Device, output: Num, qkv: Num) -> tuple[Tensors, Num, Num]:

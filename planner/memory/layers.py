@@ -74,7 +74,8 @@ def _under_recompute(job: Job, layer: Layer, chunk_layers: Num) -> Layer:
 
 def activations(job: Job, device: Device, stage: Num, share: Share) -> Activations:
     chunk_layers = pipeline.layers_on(job, stage) / pipeline.virtual_stages(job)
-    attention = attention_block(job, device)
+    given_mask = (share.first | share.last) & job.training.create_attention_mask_in_dataloader
+    attention = attention_block(job, device, given_mask)
     dense = expert = _under_recompute(job, _layer(job, attention, dense_block(job)), chunk_layers)
     backward, forward_only = dense.backward, dense.forward_only
     if job.model.num_experts:

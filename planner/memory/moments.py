@@ -13,7 +13,7 @@ from planner.job import Job, Num
 from planner.memory import ends, overhead
 from planner.memory.attention import scores
 from planner.memory.layers import Activations, activations
-from planner.memory.state import master_weight_bytes, moment_bytes, state
+from planner.memory.state import State, clipping_copy, master_weight_bytes, moment_bytes, state
 from planner.memory.tensors import Tensors, hidden_states, largest, total
 from planner.parameters import Share, attention_matrices, mlp_matrices, share
 
@@ -24,7 +24,7 @@ class Timeline:
 
     share: Share
     always: Tensors
-    moments: dict[str, Tensors]  # on top of `always`
+    moments: dict[str, Tensors]  # added to `always`; negative for what is not yet made
     largest_block: Num  # the largest tensor that comes and goes
 
     @cached_property
@@ -41,7 +41,8 @@ def timeline(job: Job, cluster: Cluster, stage: Num) -> Timeline:
     held, layers = state(job, mine), activations(job, cluster.device, stage, mine)
     training = _training(job, stage, mine, layers)
     resting = _resting(job, mine, layers)
-    moments = {name: held.training | tensors for name, tensors in training.items()}
+    moments = {"build": _building(job, mine, held)}
+    moments |= {name: held.training | tensors for name, tensors in training.items()}
     moments |= {name: held.resting | tensors for name, tensors in resting.items()}
     moments["load"] = _loading(job, mine)
     always = held.always | {
@@ -49,6 +50,19 @@ def timeline(job: Job, cluster: Cluster, stage: Num) -> Timeline:
         "reused buffers": _reused_buffers(job, cluster.device, mine),
     }
     return Timeline(mine, always, moments, _largest_block(job, cluster.device, mine))
+
+
+def _building(job: Job, mine: Share, held: State) -> Tensors:
+    """The distributed optimizer moves the weights into buffers, and so briefly has them twice.
+
+    It takes one chunk at a time, and its experts apart from the rest.
+    """
+    moved = 0
+    if job.layout.use_distributed_optimizer and job.stack == "megatron-core":
+        most = np.maximum(mine.in_experts, mine.parameters - mine.in_experts)
+        moved = most * job.element_bytes / pipeline.virtual_stages(job)
+    to_come = {name: -held.always[name] for name in ("master weights", "optimizer moments")}
+    return to_come | {"weights": moved}
 
 
 def _training(job: Job, stage: Num, mine: Share, layers: Activations) -> dict[str, Tensors]:
@@ -78,14 +92,25 @@ def _training(job: Job, stage: Num, mine: Share, layers: Activations) -> dict[st
             "weight gradients": tied * output,
         },
         "embedding backward": {
-            "activations": first * (in_flight - layers.one_pass + stream),
+            "activations": first
+            * (in_flight - _passes_done(job, passes) * layers.one_pass + stream),
             "weight gradients": first * table + tied * (output + table),
         },
     }
     if not kernels.has_gradient_buffer(job):
         for name, size in _gradients_to_come(job, mine, layers, passes).items():
-            moments[name]["gradients not yet made"] = -size
+            moments[name]["gradients"] = -size
     return moments
+
+
+def _passes_done(job: Job, passes: Num) -> Num:
+    """How many fewer than `passes` are in flight when the first backward pass meets the embedding.
+
+    Interleaved, the later chunks go first, and a short step has nothing to put in their place.
+    """
+    chunks = pipeline.virtual_stages(job)
+    left = job.microbatches * chunks - (chunks - 1) * pipeline.group_size(job)
+    return 1 + np.maximum(passes - left, 0)
 
 
 def _beside_layers(job: Job, mine: Share, passes: Num) -> Num:
@@ -94,7 +119,8 @@ def _beside_layers(job: Job, mine: Share, passes: Num) -> Num:
     held = ends.attention_mask(job) * (mine.first | mine.last)
     if job.model.hidden_dropout:
         held = held + mine.first * pipeline.passes_through(job, 0, passes) * states
-    held = held + _spent_inputs(job, mine, np.minimum(pipeline.virtual_stages(job), 2))
+    spent = _spent_inputs(job, mine, np.minimum(pipeline.virtual_stages(job), 2))
+    held = held + (job.microbatches > 1) * spent
     if job.stack == "megatron-lm-2021":  # later stacks free a stage's output once it is sent
         held = held + np.logical_not(mine.last) * passes * states * job.element_bytes
     return held
@@ -128,7 +154,7 @@ def _resting(job: Job, mine: Share, layers: Activations) -> dict[str, Tensors]:
     mask = ends.attention_mask(job) * (mine.first | mine.last)
     spent = {"activations": _spent_inputs(job, mine, pipeline.virtual_stages(job))}
     return {
-        "optimizer step": spent,
+        "optimizer step": spent | {"clipped gradient": clipping_copy(job, mine)},
         "evaluation": {"activations": np.maximum(layers.forward_only, loss) + mask},
         "save": spent,  # tensors go straight to the host
     }

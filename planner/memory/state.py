@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from planner import kernels
 from planner.job import Job, Num
-from planner.memory.tensors import Tensors
-from planner.parameters import Share
+from planner.memory.tensors import Tensors, largest
+from planner.parameters import Share, lasting_matrices
 
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1}
 
@@ -48,6 +50,14 @@ def moment_bytes(job: Job) -> int:
 
 def offloaded_fraction(job: Job) -> float:
     return job.training.optimizer_offload_fraction * job.training.optimizer_cpu_offload
+
+
+def clipping_copy(job: Job, share: Share) -> Num:
+    """With neither Transformer Engine nor Apex, each gradient is scaled in a copy."""
+    if not kernels.is_plain_install(job):
+        return 0
+    most = largest((count > 0) * weights for weights, count in lasting_matrices(job, share))
+    return 4 * np.minimum(most, optimized_parameters(job, share))
 
 
 def state(job: Job, share: Share) -> State:

@@ -20,6 +20,10 @@ def total(tensors: Tensors) -> Num:
     return sum(tensors.values())
 
 
+def added(first: Tensors, second: Tensors) -> Tensors:
+    return {name: first.get(name, 0) + second.get(name, 0) for name in first | second}
+
+
 def largest(values: Iterable[Num]) -> Num:
     return reduce(np.maximum, values)
 
