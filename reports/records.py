@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from launch.trial import Request, Result
@@ -21,8 +22,17 @@ class TrialRecord:
     result: Result  # with the outcome "running" until the trial ends
     parameters: int
     predicted_peak_mib: float  # allocated, like the measured peak
+    predicted_tokens_per_second: float = 0.0
     checkpoint: str | None = None  # a path or a URI, while the checkpoint is kept
     scores: dict[Objective, float] = field(default_factory=dict)  # of a trial that passed
+
+    @property
+    def passed(self) -> bool:
+        return self.result.outcome == "passed"
+
+    @property
+    def competes(self) -> bool:
+        return self.passed and self.role == "search"
 
     def to_json(self) -> dict[str, Any]:
         result = self.result
@@ -58,6 +68,7 @@ class SweepRecord:
     cluster: Cluster
     trials: tuple[TrialRecord, ...]
     best: TrialRecord | None
+    folder: Path | None = None  # tells apart sweeps of one name
     running: bool = False
     conclusion: str = ""  # why the sweep stopped, such as "3.98B passed; 4.03B did not"
     notes: tuple[str, ...] = ()  # such as that no GPU was found

@@ -30,7 +30,7 @@ class Redactor:
         ours = (value for name, value in os.environ.items() if _VARIABLE.search(name))
         lines = {line.strip() for value in (*secrets, *ours) for line in value.splitlines()}
         long_enough = (line for line in lines if len(line) >= SHORTEST_SECRET)
-        self._values = sorted(long_enough, key=len, reverse=True)
+        self.values = sorted(long_enough, key=len, reverse=True)
 
     def __call__(self, value: Any) -> Any:
         """A copy of text, or of lists and dictionaries of it, without the secrets."""
@@ -45,6 +45,6 @@ class Redactor:
     def _text(self, text: str) -> str:
         if len(text) < SHORTEST_SECRET:
             return text
-        for secret in self._values:
+        for secret in self.values:
             text = text.replace(secret, MASK)
         return _SECRET_IN_TEXT.sub(rf"\1{MASK}", text)

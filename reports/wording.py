@@ -1,0 +1,109 @@
+"""Jobs, budgets and outcomes in words, for the terminal and for the page. Quick to import."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from planner import flags, pipeline
+from planner.hardware import Cluster
+from planner.job import Job
+from planner.sizes import format_mib
+
+if TYPE_CHECKING:
+    from launch.trial import Result
+
+_ESTIMATED_OUTCOMES = {"passed": "fits", "device-oom": "too-big", "cancelled": "unsure"}
+_OUTCOMES = {
+    "device-oom": "ran out of device memory",
+    "host-oom": "ran out of the host's memory",
+    "invalid": "was refused as invalid",
+    "diverged": "diverged",
+    "checkpoint-failed": "could not save or resume its checkpoint",
+    "timeout": "ran out of time",
+    "infrastructure": "was lost to the infrastructure",
+    "crashed": "crashed",
+    "cancelled": "was cancelled",
+    "running": "has not finished",
+    "too-big": "is too big, by the estimate",
+    "unsure": "may or may not fit, by the estimate",
+}
+_PHASES = {
+    "start": "starting",
+    "build": "building the model",
+    "train": "training",
+    "evaluate": "evaluating",
+    "save": "saving",
+    "load": "loading its checkpoint",
+    "resume": "resuming",
+}
+
+
+def outcome_in_a_word(result: Result) -> str:
+    """A job that was only estimated has neither passed nor died."""
+    if result.evidence == "estimated":
+        return _ESTIMATED_OUTCOMES.get(result.outcome, result.outcome)
+    return result.outcome
+
+
+def outcome_in_words(result: Result) -> str:
+    """To follow the trial's name, as in "Trial 3 ran out of time while saving"."""
+    word = outcome_in_a_word(result)
+    words = _OUTCOMES.get(word, word)
+    if result.phase and result.outcome != "passed":
+        words += f" while {_PHASES[result.phase]}"
+    if result.rank is not None:
+        words += f", on rank {result.rank}"
+    if failed := result.failed_allocation:
+        asked, held = format_mib(failed.requested_mib), format_mib(failed.allocated_mib)
+        words += f": it asked for {asked} more, with {held} allocated"
+    return words
+
+
+def model_in_words(job: Job) -> str:
+    model = job.model
+    experts = f", {model.num_experts} experts" if model.num_experts else ""
+    return (
+        f"{job.family.upper()}, {model.num_layers} layers, hidden size {model.hidden_size:,}, "
+        f"{model.num_attention_heads} heads{experts}"
+    )
+
+
+def split_in_words(job: Job) -> str:
+    sizes = {"tensor": job.tp, "pipeline": job.pp, "context": job.cp, "data": job.dp}
+    split = " x ".join(f"{name} {size:,}" for name, size in sizes.items() if size > 1)
+    return split or "one device"
+
+
+def layout_in_words(job: Job) -> str:
+    chunks = pipeline.virtual_stages(job)
+    recompute = job.training.recompute_granularity
+    parts = [
+        split_in_words(job),
+        job.ep > 1 and f"expert {job.ep}",
+        chunks > 1 and f"{chunks} virtual stages",
+        f"micro batch {job.training.micro_batch_size}",
+        recompute and f"{recompute} recompute",
+        job.sequence_shards > 1 and "sequence parallel",
+        job.layout.use_distributed_optimizer and "distributed optimizer",
+    ]
+    return ", ".join(part for part in parts if part)
+
+
+def batch_in_words(job: Job) -> str:
+    sequence = job.training.seq_length
+    return f"{job.precision}, sequence {sequence:,}, global batch {job.global_batch:,}"
+
+
+def budget_in_words(cluster: Cluster) -> str:
+    name = "CPU rank" if cluster.device.kind == "cpu" else cluster.device.name
+    core = " core" * (cluster.device.kind == "neuron")
+    nodes = -(-cluster.gpus // cluster.gpus_per_node)
+    where = f" on {nodes:,} nodes" * (nodes > 1)
+    return f"{cluster.gpus:,} x {name}{core}{where}, {format_mib(cluster.budget_mib)} each"
+
+
+def learning_rate(job: Job) -> float | None:
+    try:
+        return float((flags.carried_value(job, "lr") or [""])[0])
+    except ValueError:
+        return None
