@@ -7,44 +7,31 @@ from dataclasses import replace
 import numpy as np
 
 from planner.hardware import Cluster
-from planner.job import Job, Settings
+from planner.job import Job
+from planner.search.bounds import ceiling
 from planner.search.grid import Grid, Ladders
+from planner.search.leaders import Leaders
 from planner.search.space import Space
-from planner.search.table import Table, strategy_of
+from planner.search.table import Table
 
 
-class Leaders:
-    """The best job so far of each of the best `count` strategies."""
+def biggest(space: Space, cluster: Cluster, count: int = 5, least: int = 0) -> list[Job]:
+    """The biggest job of each of the `count` strategies that hold most, best first.
 
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self.table = Table.empty()
-
-    def bar(self, settings: Settings) -> np.ndarray:
-        """The parameters that a job in each of these layouts needs to join the leaders."""
-        strategy, table = strategy_of(settings), self.table
-        bar = np.full(len(strategy), table.parameters[-1] if len(table) == self.count else 0)
-        if len(table):
-            for known, parameters in zip(table.strategy, table.parameters, strict=True):
-                bar[strategy == known] = parameters
-        return bar
-
-    def offer(self, jobs: Table) -> None:
-        if len(jobs):
-            self.table = Table.join([self.table, jobs.distinct(self.count)]).distinct(self.count)
+    Models of fewer than `least` parameters are not looked at.
+    """
+    grid = Grid(space, cluster)
+    grid.hurry()
+    return leaders_of(grid, count, least).jobs()
 
 
-def biggest(space: Space, cluster: Cluster, count: int = 5) -> list[Job]:
-    """The biggest job of each of the `count` strategies that hold most, best first."""
-    return leaders_of(Grid(space, cluster), count).jobs()
-
-
-def leaders_of(grid: Grid, count: int) -> Table:
-    leaders = Leaders(count)
+def leaders_of(grid: Grid, count: int, least: int = 0) -> Table:
+    leaders = Leaders(count, "parameters", least)
     for layouts in grid.blocks():
-        bar = leaders.bar(layouts.common | layouts.arrays)
-        ladders = grid.ladders(layouts, bar, grid.ceiling(layouts, grid.cluster.budget_mib))
-        _climb(ladders, leaders, grid.space, grid.cluster)
+        bar, most = leaders.bar(layouts.settings), ceiling(layouts, grid.cluster)
+        if (hopeful := bar <= most).any():
+            ladders = grid.ladders(layouts.take(hopeful), bar[hopeful], most[hopeful])
+            _climb(ladders, leaders, grid.space, grid.cluster)
     return leaders.table
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,11 +11,10 @@ import numpy as np
 from planner.hardware import Cluster
 from planner.job import Job
 from planner.search.biggest import leaders_of
+from planner.search.bounds import ceiling
 from planner.search.grid import Grid, Ladders, why_no_job
 from planner.search.space import ANY_SHAPE, Space
-from planner.search.table import Table
-
-JOBS_AT_ONCE = 30_000  # so that the estimator's arrays stay in the processor's cache
+from planner.search.table import JOBS_AT_ONCE, Table
 
 
 def candidates(space: Space, cluster: Cluster, reach: float = 1.3, limit: int = 500_000) -> Table:
@@ -28,7 +28,7 @@ def candidates(space: Space, cluster: Cluster, reach: float = 1.3, limit: int = 
     best = leaders_of(grid, 1) if len(grid) > limit else Table.empty()
     ladders = []
     for layouts in grid.blocks():
-        least, most = 0, grid.ceiling(layouts, most_mib)
+        least, most = 0, ceiling(layouts, cluster, reach)
         if len(best):
             least, most = best.parameters[0] / 2, np.minimum(most, best.parameters[0] * reach * 1.1)
         if len(found := grid.ladders(layouts, least, most)) and len(best):
@@ -64,39 +64,33 @@ def _evaluate(ladders: Ladders, cluster: Cluster) -> list[Table]:
     return [part.evaluate(part.low, cluster) for part in parts]
 
 
-def fastest(space: Space, cluster: Cluster, count: int = 5) -> list[Job]:
-    """The fastest job of each of the `count` fastest strategies for a space's one model."""
-    table = candidates(space, cluster, reach=1, limit=10**8)
-    table = table.take(table.fits & space.in_time(table.parameters, table.tokens_per_second))
-    # The tensor size pads the vocabulary, which must not pass for a bigger model.
-    return replace(table, parameters=np.zeros_like(table.parameters)).distinct(count).jobs()
-
-
 def smallest(space: Space, cluster: Cluster) -> Job:
     """The job that needs least memory, among the space's smallest models."""
     space = workable(space, cluster)
-    table = Table.join(
-        [t for some in _lowest_ladders(Grid(space, cluster)) for t in _evaluate(some, cluster)]
-    )
+    for attempt in (space.leanest(), space):
+        lowest = _lowest_ladders(Grid(attempt, cluster))
+        if len(table := Table.join([t for some in lowest for t in _evaluate(some, cluster)])):
+            break
     return table.job(int(table.device_mib.argmin()))
 
 
-def _lowest_ladders(grid: Grid) -> list[Ladders]:
+def _lowest_ladders(grid: Grid) -> Iterator[Ladders]:
     """The valid ladders of the narrowest models; none if the grid has no valid job."""
     blocks = list(grid.blocks())
     sizes = grid.parameter_range(blocks[0])[0] if blocks else np.array([math.inf])
-    most = sizes.min()
-    while most < math.inf:
+    most, found = sizes.min(), False
+    while most < math.inf and not found:
         most = 4 * most if most < sizes.max() else math.inf
-        if found := [some for block in blocks if len(some := grid.ladders(block, most=most))]:
-            return found
-    return []
+        for block in blocks:
+            if len(some := grid.ladders(block, most=most)):
+                found = True
+                yield some
 
 
 def workable(space: Space, cluster: Cluster) -> Space:
     """The space, with no limits on shape if the sizes that the user gave break them all."""
     sized = space.sets("num_layers", "hidden_size", "num_attention_heads")
     for attempt in (space, *sized * [replace(space, shape=ANY_SHAPE)]):
-        if _lowest_ladders(Grid(attempt, cluster)):
+        if any(_lowest_ladders(Grid(attempt, cluster))):
             return attempt
     raise why_no_job(space, cluster)

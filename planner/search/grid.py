@@ -16,15 +16,16 @@ import numpy as np
 
 from planner import flags, neuron, rules
 from planner.errors import InputError
-from planner.hardware import MIB, Cluster
+from planner.hardware import Cluster
 from planner.job import Job, Num, Settings
 from planner.parameters import total_parameters
-from planner.search.layouts import CP, PP, TP, Arrays, Layouts, layouts_of
+from planner.search.bounds import devices_to_finish
+from planner.search.layouts import layouts_of
+from planner.search.rows import CP, PP, TP, Arrays, Layouts
 from planner.search.shapes import shapes_of
-from planner.search.space import SHAPE_FIELDS, Space
+from planner.search.space import Space
 from planner.search.table import Table
 
-LEAST_BYTES_A_PARAMETER = 3  # an FP8 weight and a 16-bit gradient, the optimizer offloaded
 LADDERS_AT_ONCE = 200_000
 
 
@@ -72,6 +73,17 @@ class Grid:
         self.shapes = shapes_of(space)
         self.variants = list(layouts_of(space, cluster))
 
+    def hurry(self) -> None:
+        """For a deadline: drop the widths that cannot meet it, and put fast layouts first."""
+        if self.space.days is None or not self.variants or not len(self.shapes.hidden):
+            return
+        self.variants.reverse()
+        layouts = self.variants[0]
+        needed = devices_to_finish(self._shallowest(layouts), self.space, self.cluster)
+        self.shapes = self.shapes.take(
+            needed <= max(self.space.values("gpus", [self.cluster.gpus]))
+        )
+
     def __len__(self) -> int:
         """How many jobs there are, before the invalid ones are taken out."""
         return len(self.shapes) * sum(map(len, self.variants))
@@ -80,14 +92,7 @@ class Grid:
         """The layouts, as many at a time as keep the arrays small."""
         step = max(LADDERS_AT_ONCE // max(len(self.shapes.hidden), 1), 1)
         for layouts in self.variants if len(self.shapes.hidden) else ():
-            for start in range(0, len(layouts), step):
-                yield layouts.take(slice(start, start + step))
-
-    def ceiling(self, layouts: Layouts, memory_mib: float) -> np.ndarray:
-        """More parameters than each layout could hold in this much memory a device."""
-        job = flags.make_job(layouts.common | layouts.arrays | dict.fromkeys(SHAPE_FIELDS, 1))
-        shards = np.maximum(job.tp, job.expert_tp * job.ep) * job.pp
-        return shards * memory_mib * MIB / LEAST_BYTES_A_PARAMETER
+            yield from layouts.parts(step)
 
     def ladders(self, layouts: Layouts, least: Num = 0, most: Num = math.inf) -> Ladders:
         """The valid ladders that may have a rung with from `least` to `most` parameters."""
@@ -119,13 +124,7 @@ class Grid:
     def parameter_range(self, layouts: Layouts) -> tuple[np.ndarray, np.ndarray]:
         """Bounds on the parameters of each width, in any of these layouts."""
         shapes, sequences = self.shapes, layouts.arrays["seq_length"]
-        width = {"hidden_size": shapes.hidden, "num_attention_heads": shapes.heads}
-        job = flags.make_job(
-            layouts.common
-            | width
-            | {TP: 1, "micro_batch_size": 1, "num_layers": shapes.least_layers}
-            | {"seq_length": sequences.min()}
-        )
+        job = self._shallowest(layouts)
         padding = job.model.make_vocab_size_divisible_by * layouts.arrays[TP].max()
         padded = job.replace(
             num_layers=shapes.most_layers,
@@ -133,6 +132,13 @@ class Grid:
             seq_length=sequences.max(),
         )
         return total_parameters(job), total_parameters(padded)
+
+    def _shallowest(self, layouts: Layouts) -> Job:
+        """The smallest model of each width."""
+        shapes, sequences = self.shapes, layouts.arrays["seq_length"]
+        sizes = {"hidden_size": shapes.hidden, "num_attention_heads": shapes.heads}
+        sizes |= {"num_layers": shapes.least_layers, "seq_length": sequences.min()}
+        return flags.make_job(layouts.common | sizes | {TP: 1, "micro_batch_size": 1})
 
     def _valid_depths(self, layouts: Layouts) -> np.ndarray:
         """Which depths each layout accepts. No rule ties the depth to the width."""

@@ -29,6 +29,11 @@ class Shapes:
     most_layers: np.ndarray
     layers: np.ndarray  # every depth of the space, in order
 
+    def take(self, rows: np.ndarray) -> Shapes:
+        widths = (self.hidden, self.heads, self.least_layers, self.most_layers)
+        hidden, heads, least_layers, most_layers = (array[rows] for array in widths)
+        return Shapes(hidden, heads, least_layers, most_layers, self.layers)
+
     def __len__(self) -> int:
         ends = np.searchsorted(self.layers, self.most_layers, side="right")
         return int((ends - np.searchsorted(self.layers, self.least_layers)).sum())

@@ -11,6 +11,7 @@ from planner.errors import InputError
 from planner.estimate import TOKENS_PER_PARAMETER
 from planner.hardware import Cluster
 from planner.job import DEFAULT_VOCABULARY, Num, Settings
+from planner.search.rows import INTERLEAVING
 from planner.settings import Family, Stack
 
 SHAPE_FIELDS = ("num_layers", "hidden_size", "num_attention_heads")
@@ -109,6 +110,19 @@ class Space:
         choices = {name: values for name, values in self.choices.items() if name not in settings}
         return replace(self, fixed=self.fixed | settings, choices=choices)
 
+    def choosing(self, **choices: Sequence[Any]) -> Space:
+        fixed = {name: value for name, value in self.fixed.items() if name not in choices}
+        return replace(self, fixed=fixed, choices={**self.choices, **choices})
+
+    def leanest(self) -> Space:
+        """The part of the space that needs least memory, as far as the user left that open."""
+        lean = {
+            ("micro_batch_size",): 1,
+            ("recompute_granularity", "recompute_method", "recompute_num_layers"): "full",
+            INTERLEAVING: None,
+        }
+        return self.fixing(**{n[0]: value for n, value in lean.items() if not self.sets(*n)})
+
     @property
     def has_one_model(self) -> bool:
         return all(len(self.values(name)) == 1 for name in SHAPE_FIELDS)
@@ -151,5 +165,8 @@ class Space:
         return 0.0 if cluster.device.kind == "cpu" else self.min_utilisation
 
     def in_time(self, parameters: Num, tokens_per_second: Num) -> Num:
-        tokens = self.tokens or TOKENS_PER_PARAMETER * parameters
-        return tokens / tokens_per_second <= (self.days or math.inf) * SECONDS_A_DAY
+        seconds = self.tokens_for(parameters) / tokens_per_second
+        return seconds <= (self.days or math.inf) * SECONDS_A_DAY
+
+    def tokens_for(self, parameters: Num) -> Num:
+        return self.tokens or TOKENS_PER_PARAMETER * parameters

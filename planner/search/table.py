@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from planner import flags
+from planner import flags, pipeline
 from planner.estimator import evaluate
 from planner.hardware import Cluster
 from planner.job import Job, Num, Settings
-from planner.search.layouts import EP, PP, TP, VIRTUAL, Arrays
+from planner.search.rows import PP, VIRTUAL, Arrays, Layouts
+
+JOBS_AT_ONCE = 8_000  # so that the estimator's arrays stay in the processor's cache
+SHORT_PIPELINE = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +45,13 @@ class Table:
         rows = len(next(iter(settings.values())))
         arrays = {name: np.broadcast_to(array, rows) for name, array in found.items()}
         return cls(common=common, settings=settings, **arrays)
+
+    @classmethod
+    def fitting(cls, layouts: Layouts, cluster: Cluster) -> Table:
+        """Those of these complete and valid jobs that fit."""
+        parts = (part for alike in _alike(layouts) for part in alike.parts(JOBS_AT_ONCE))
+        tables = (cls.evaluate(part.common, part.arrays, cluster) for part in parts)
+        return cls.join([table.take(table.fits) for table in tables])
 
     @classmethod
     def join(cls, tables: Sequence[Table]) -> Table:
@@ -88,30 +98,22 @@ class Table:
     def jobs(self) -> list[Job]:
         return [self.job(row) for row in range(len(self))]
 
-    def ranked(self) -> Table:
-        """The biggest first. Ties go to throughput, then to the job that needs less memory."""
-        return self.take(np.lexsort((self.device_mib, -self.tokens_per_second, -self.parameters)))
+    def ranked(self, by: Num = None) -> Table:
+        """The biggest first, or the greatest `by`. Ties go to throughput, then to less memory."""
+        first = np.broadcast_to(self.parameters if by is None else by, len(self))
+        return self.take(np.lexsort((self.device_mib, -self.tokens_per_second, -1.0 * first)))
 
-    @property
-    def strategy(self) -> np.ndarray:
-        names = (TP, PP, EP, "gpus", "recompute_granularity")
-        return strategy_of({name: self.column(name) for name in names})
 
-    def distinct(self, count: int) -> Table:
-        """The best row of each of the best `count` strategies, best first."""
-        if not len(self):
-            return self
-        ranked = self.ranked()
-        _, firsts = np.unique(ranked.strategy, return_index=True)
-        return ranked.take(np.sort(firsts)[:count])
+def _alike(layouts: Layouts) -> list[Layouts]:
+    """Where stages differ, every row is worked out for as many stages and chunks as the longest
+    pipeline among them has. So those rows go in groups."""
+    if not len(layouts):
+        return []
+    job = flags.make_job(layouts.settings)
+    if len(pipeline.peak_stages(job, job.dimensions)) <= SHORT_PIPELINE:
+        return [layouts]
+    groups = 2 * pipeline.virtual_stages(job) + (job.pp > SHORT_PIPELINE)
+    return [layouts.take(groups == group) for group in np.unique(groups)]
 
 
 _FIGURES = [column.name for column in fields(Table) if column.name not in ("common", "settings")]
-
-
-def strategy_of(settings: Settings) -> Num:
-    """A number that is the same for near copies: one split of the model, one kind of recompute."""
-    code = np.int64(settings.get("recompute_granularity") == "full")
-    for name, limit in (("gpus", 2**18), (TP, 2**12), (PP, 2**12), (EP, 2**12)):
-        code = code * limit + settings[name]
-    return code

@@ -9,7 +9,8 @@ import pytest
 from planner import flags, rules, search
 from planner.estimator import estimate
 from planner.search import ShapeLimits, Space, Table
-from planner.search.layouts import cross, layouts_of
+from planner.search.layouts import layouts_of
+from planner.search.rows import EP, PP, TP, cross
 from planner.search.shapes import shapes_of
 from tests.support.jobs import cluster
 
@@ -68,6 +69,17 @@ def every_job(space, devices):
     return Table.join(tables)
 
 
+def distinct(table, by=None, count=4):
+    """The first row of each split and kind of recompute."""
+    if not len(table):
+        return table
+    ranked, firsts = table.ranked(by), {}
+    full = ranked.column("recompute_granularity") == "full"
+    for row, kind in enumerate(zip(full, *map(ranked.column, (TP, PP, EP)), strict=True)):
+        firsts.setdefault(kind, row)
+    return ranked.take(list(firsts.values())[:count])
+
+
 def figures(jobs, devices):
     found = [estimate(job, devices) for job in jobs]
     assert all(one.verdict == "fits" for one in found)
@@ -79,7 +91,7 @@ def test_the_pruned_search_equals_brute_force(seed):
     space, devices = small_space(seed)
     table = every_job(space, devices)
     good = table.fits & (table.utilisation >= space.min_utilisation)
-    best = table.take(good & space.in_time(table.parameters, table.tokens_per_second)).distinct(4)
+    best = distinct(table.take(good & space.in_time(table.parameters, table.tokens_per_second)))
     expected = list(zip(best.parameters, best.tokens_per_second, strict=True))
     assert figures(search.biggest(space, devices, 4), devices) == expected
 

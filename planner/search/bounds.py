@@ -1,0 +1,46 @@
+"""Cheap bounds that rule jobs out before they are estimated. None rules out a job that would do."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from planner import flags, kernels, timing
+from planner.hardware import MIB, Cluster
+from planner.job import Job, Num
+from planner.memory import state
+from planner.parameters import total_parameters
+from planner.search.rows import Layouts
+from planner.search.space import SECONDS_A_DAY, SHAPE_FIELDS, Space
+
+
+def ceiling(layouts: Layouts, cluster: Cluster, reach: float = 1) -> np.ndarray:
+    """More parameters than each layout could hold: its devices would be full with nothing else."""
+    job = flags.make_job(layouts.settings | dict.fromkeys(SHAPE_FIELDS, 1))
+    shards = np.maximum(job.tp, job.expert_tp * job.ep) * job.pp
+    model, optimizer = least_bytes(job)
+    each = model / shards + optimizer / (
+        job.gpus if job.layout.use_distributed_optimizer else shards
+    )
+    return room_bytes(cluster, reach) / each
+
+
+def least_bytes(job: Job) -> tuple[float, float]:
+    """What a parameter takes at the least: its weight and gradient, and the optimizer's state."""
+    weight = 1 if job.training.fp8_param_gather else job.element_bytes
+    optimizer = state.master_weight_bytes(job) + state.moment_bytes(job)
+    return weight + kernels.gradient_bytes(job), optimizer * (1 - state.offloaded_fraction(job))
+
+
+def room_bytes(cluster: Cluster, reach: float = 1) -> float:
+    """The most that a device can hold of tensors as the plain estimate counts them."""
+    return (reach * cluster.budget_mib - min(cluster.extra_mib, 0)) * MIB / cluster.peak_factor
+
+
+def devices_to_finish(job: Job, space: Space, cluster: Cluster) -> Num:
+    """How many devices the model needs to finish in time, were they to work at their peak rate."""
+    if space.days is None:
+        return 0
+    steps = space.tokens_for(total_parameters(job)) / job.tokens_per_step
+    allowed_ms = space.days * SECONDS_A_DAY * 1000 / steps / min(cluster.step_factor, 1)
+    peak = 2 if job.training.fp8_format else 1  # utilisation counts against the 16-bit rate
+    return timing.utilisation(job, cluster, allowed_ms) * job.gpus / peak

@@ -1,0 +1,64 @@
+"""The fewest devices that train one model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from planner import neuron
+from planner.budget import MOST_GPUS
+from planner.hardware import Cluster
+from planner.job import Job
+from planner.parameters import total_parameters
+from planner.search.bounds import devices_to_finish, least_bytes, room_bytes
+from planner.search.fastest import plainest, race
+from planner.search.leaders import Leaders
+from planner.search.space import Space
+
+WHOLE_NODES = 32  # past this many nodes, the counts that are tried are 3 to 6% apart
+COUNTS_AT_ONCE = 8
+
+
+def device_counts(cluster: Cluster) -> list[int]:
+    """Any part of one node that can work together, then whole nodes."""
+    node = cluster.gpus_per_node
+    part = range(1, node + 1)
+    within = neuron.worker_counts(cluster.device, node) if cluster.device.kind == "neuron" else part
+    nodes = {n << shift for n in range(2, WHOLE_NODES + 1) for shift in range(17)}
+    return [*within, *sorted(n * node for n in nodes if n * node <= MOST_GPUS)]
+
+
+def fewest(space: Space, cluster: Cluster) -> Job | None:
+    """The fastest job on the fewest of the cluster's kind of device."""
+    least = _least_devices(space, cluster)
+    counts = sorted(n for n in space.values("gpus", device_counts(cluster)) if n >= least)
+    while counts:
+        some, counts = counts[:COUNTS_AT_ONCE], counts[COUNTS_AT_ONCE:]
+        roomy = _roomy(space, cluster, some)
+        # Most often the first that has room is also fast enough.
+        for tried in (roomy[:1], roomy[1:]):
+            if jobs := fastest_on_each(space, cluster, tried):
+                return jobs[0]
+    return None
+
+
+def _roomy(space: Space, cluster: Cluster, counts: list[int]) -> list[int]:
+    """The counts on which the model fits at all, at whatever speed."""
+    lean = replace(space.leanest(), min_utilisation=0, days=None)
+    return [job.gpus for job in fastest_on_each(lean, cluster, counts)]
+
+
+def fastest_on_each(space: Space, cluster: Cluster, counts: Sequence[int]) -> list[Job]:
+    """For each count of devices that will do, its fastest job. The fewest come first."""
+    if not counts:
+        return []
+    leaders = Leaders(len(counts), "tokens_per_second", kind_of=lambda settings: settings["gpus"])
+    space, cluster = space.choosing(gpus=counts), replace(cluster, gpus=max(counts))
+    return sorted(race(space, cluster, leaders, space.floor(cluster)), key=lambda job: job.gpus)
+
+
+def _least_devices(space: Space, cluster: Cluster) -> float:
+    """Fewer could not hold one copy of the model's state, or finish even at their peak rate."""
+    job = plainest(space, cluster)
+    to_hold = total_parameters(job) * sum(least_bytes(job)) / room_bytes(cluster)
+    return max(to_hold, devices_to_finish(job, space, cluster))

@@ -1,0 +1,63 @@
+"""The best jobs so far, and the bar that they set for the rest of a search."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from planner.job import Job, Num, Settings
+from planner.search.rows import EP, PP, TP
+from planner.search.table import Table
+
+
+def strategy_of(settings: Settings) -> Num:
+    """A number that is the same for near copies: one split of the model, one kind of recompute."""
+    code = np.int64(settings.get("recompute_granularity") == "full")
+    for name, limit in (("gpus", 2**18), (TP, 2**12), (PP, 2**12), (EP, 2**12)):
+        code = code * limit + settings[name]
+    return code
+
+
+class Leaders:
+    """The best job of each of the best `count` kinds, best first, by a figure or a setting."""
+
+    def __init__(
+        self,
+        count: int,
+        by: str,
+        least: float = 0,
+        kind_of: Callable[[Settings], Num] = strategy_of,
+    ) -> None:
+        self.count, self.by, self.least, self.kind_of = count, by, least, kind_of
+        self.table = Table.empty()
+
+    def bar(self, settings: Settings) -> np.ndarray:
+        """The score that a job in each of these layouts needs to join the leaders."""
+        kinds, table = self.kind_of(settings), self.table
+        bar = np.full(len(kinds), float(self.least))
+        if len(table):
+            scores = self._scores(table)
+            if len(table) == self.count:
+                bar[:] = scores[-1]
+            for kind, score in zip(self._kinds(table), scores, strict=True):
+                bar[kinds == kind] = score
+        return bar
+
+    def offer(self, jobs: Table) -> None:
+        if len(jobs) and len(jobs := jobs.take(self._scores(jobs) >= self.least)):
+            self.table = self._best(Table.join([self.table, self._best(jobs)]))
+
+    def jobs(self) -> list[Job]:
+        return self.table.jobs()
+
+    def _best(self, table: Table) -> Table:
+        ranked = table.ranked(self._scores(table))
+        _, firsts = np.unique(self._kinds(ranked), return_index=True)
+        return ranked.take(np.sort(firsts)[: self.count])
+
+    def _scores(self, table: Table) -> np.ndarray:
+        return getattr(table, self.by) if hasattr(table, self.by) else table.column(self.by)
+
+    def _kinds(self, table: Table) -> np.ndarray:
+        return self.kind_of(table.common | table.settings)
