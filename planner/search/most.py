@@ -23,6 +23,7 @@ Maximized = Literal["micro_batch_size", "seq_length"]
 
 STEP: dict[Maximized, int] = {"micro_batch_size": 1, "seq_length": 128}
 LIMIT: dict[Maximized, int] = {"micro_batch_size": 2**13, "seq_length": 2**22}
+LENGTHS_A_DOUBLING = 64  # so past 8,192 tokens, the lengths that are tried are 1 to 2% apart
 
 
 def coarse(space: Space, name: Maximized) -> Space:
@@ -58,11 +59,12 @@ def most(space: Space, cluster: Cluster, name: Maximized, count: int = 5) -> lis
 
 def _between_powers(table: Table, name: Maximized, leaders: Leaders) -> Layouts:
     """The rows' layouts with each value short of the next power that could join the leaders."""
-    step, values = STEP[name], table.column(name)
+    values = table.column(name)
+    step = np.maximum(STEP[name], values // LENGTHS_A_DOUBLING * (name == "seq_length"))
     bar = leaders.bar(table.common | table.settings).astype(np.int64)
     low, high = np.maximum(values + step, bar), np.minimum(2 * values, LIMIT[name])
     lengths = np.maximum((high - low) // step, 0)
     rows = Layouts(table.common, table.settings).take(np.repeat(np.arange(len(table)), lengths))
     within = np.arange(len(rows)) - np.repeat(lengths.cumsum() - lengths, lengths)
-    rows.arrays[name] = np.repeat(low, lengths) + step * within
+    rows.arrays[name] = np.repeat(low, lengths) + np.repeat(step, lengths) * within
     return rows

@@ -33,7 +33,12 @@ class Table:
 
     @classmethod
     def empty(cls) -> Table:
-        return cls(common={}, settings={}, **{name: np.empty(0, bool) for name in _FIGURES})
+        kinds = {"fits": bool, "parameters": int}
+        return cls(
+            common={},
+            settings={},
+            **{name: np.empty(0, kinds.get(name, float)) for name in _FIGURES},
+        )
 
     @classmethod
     def evaluate(cls, common: Settings, settings: Arrays, cluster: Cluster) -> Table:
