@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from random import Random
 
 from launch import support
@@ -60,9 +62,16 @@ def random_job(seed: int, sizes: Sizes = REAL, device: DeviceName = "virtual") -
         if experts:
             settings |= _experts(dice, settings)
         job = flags.make_job(settings)
-        small = job.gpus <= sizes.most_ranks
-        if small and rules.valid(job) and not support.unsupported(job, device):
-            return job
+        if job.gpus <= sizes.most_ranks and _runs(job, device):
+            break
+    for change in _rarer_changes(dice, job):
+        if change and _runs(changed := job.replace(**change), device):
+            job = changed
+    return job
+
+
+def _runs(job: Job, device: DeviceName) -> bool:
+    return bool(rules.valid(job)) and not support.unsupported(job, device)
 
 
 class Dice(Random):
@@ -168,6 +177,39 @@ def _layout(dice: Dice, sizes: Sizes, micro_batch: int) -> Settings:
         last = dice.randint(1, layers)
         layout |= {"decoder_last_pipeline_num_layers": last, "num_layers": (pp - 1) * layers + last}
     return layout
+
+
+def _rarer_changes(dice: Dice, job: Job) -> Iterator[Settings]:
+    """Each suits few jobs, so it is tried on a finished one."""
+    layers, stages = job.model.num_layers, job.pp
+    yield dice.sometimes(0.3, distribute_saved_activations=True)
+    yield dice.sometimes(0.1, fp16_lm_cross_entropy=True)
+    yield dice.sometimes(0.1, num_distributed_optimizer_instances=2, use_distributed_optimizer=True)
+    yield dice.sometimes(0.1, grad_reduce_in_bf16=job.training.bf16)
+    yield dice.sometimes(0.1, apply_query_key_layer_scaling=job.training.fp16)
+    if job.family == "bert":
+        return
+    yield dice.sometimes(0.05, softmax_type=dice.one_of("learnable", "off-by-one"))
+    yield dice.sometimes(0.04, position_embedding_type=dice.one_of("yarn", "none"))
+    if stages > 1 and layers > stages:
+        yield dice.sometimes(
+            0.15,
+            account_for_embedding_in_pipeline_split=True,
+            account_for_loss_in_pipeline_split=True,
+            num_layers=layers - 2,
+        )
+        cuts = [0, *sorted(dice.sample(range(1, layers), stages - 1)), layers]
+        layout = "|".join("t" * (end - start) for start, end in pairwise(cuts))
+        yield dice.sometimes(0.15, pipeline_model_parallel_layout=f"E{layout}L")
+    if job.model.num_experts:
+        yield dice.sometimes(0.3, expert_tensor_parallel_size=1)
+        yield dice.sometimes(0.3, recompute_modules=("moe",))
+        yield dice.sometimes(
+            0.2,
+            moe_token_dispatcher_type="alltoall",
+            moe_expert_capacity_factor=dice.one_of(1.0, 1.5),
+            moe_pad_expert_input_to_capacity=dice.chance(0.5),
+        )
 
 
 def _experts(dice: Dice, settings: Settings) -> Settings:

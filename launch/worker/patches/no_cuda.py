@@ -31,13 +31,13 @@ class Stream:
 
 
 def apply(undo: ExitStack, device: torch.device) -> None:
-    _import_megatron_without_cuda(undo)
+    import_megatron(undo)
     _redirect_tensors(undo, device)
     _answer_for_cuda(undo, device)
     _share_the_generator(undo)
 
 
-def _import_megatron_without_cuda(undo: ExitStack) -> None:
+def import_megatron(undo: ExitStack) -> None:
     """Megatron picks its kernels as it is imported, and must not pick any that need a GPU."""
     for package in ("transformer_engine", "apex", "amp_C"):
         provide_module(undo, package, None)
@@ -70,6 +70,14 @@ def _redirect_tensors(undo: ExitStack, device: torch.device) -> None:
     wrap(undo, torch.Tensor, "to", move)
     wrap(undo, torch.Tensor, "type", type_name)
     replace(undo, torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor.to(device))
+
+    def to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+        """The dispatcher brings its token counts to the host only if they say `is_cuda`."""
+        if not torch.is_tensor(tensor):
+            return tensor
+        return tensor.cpu().numpy() if as_numpy else tensor.cpu()
+
+    replace(undo, megatron("transformer.moe.token_dispatcher"), "maybe_move_tensor_to_cpu", to_host)
 
     # The model's outputs go to fp32 if they are of CUDA's half-precision types.
     def to_fp32(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from launch.worker.devices.ledger import Ledger
 from launch.worker.patches import megatron, replace, wrap
@@ -144,33 +144,41 @@ def _tiled_attention(undo: ExitStack, ledger: Ledger, flash: bool) -> None:
     def forward(
         self: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *_: Any, **__: Any
     ) -> Tensor:
-        causal = self.attn_mask_type.name == "causal"
-        mask = None if causal else mask  # so that it is not kept
+        mask = None if self.attn_mask_type.name == "causal" else mask  # so that it is not kept
+        offset = [] if self.softmax_offset is None else [self.softmax_offset]
 
         def attend(*inputs: Tensor) -> Tensor:
             if inputs[0].is_meta:
                 return inputs[0].new_empty(inputs[0].shape)
-            q, k, v = (tensor.permute(heads_second).float() for tensor in inputs)
-            output = scaled_dot_product_attention(
-                q,
-                k,
-                v,
-                attn_mask=None if causal else ~mask,
-                dropout_p=self.attention_dropout.p * self.training,
-                is_causal=causal,
-                enable_gqa=True,
-            )
+            q, k, v = (tensor.permute(heads_second).float() for tensor in inputs[:3])
+            dropout = self.attention_dropout.p * self.training
+            output = _attention(q, k, v, mask, dropout, *inputs[3:])
             return output.permute(back).to(inputs[0].dtype)
 
         if flash:
             q, k, v = (tensor.transpose(0, 1).contiguous() for tensor in (q, k, v))
-        output = OneKernel.apply(ledger, attend, kept, q, k, v).flatten(2)
+        output = OneKernel.apply(ledger, attend, kept, q, k, v, *offset).flatten(2)
         return output.transpose(0, 1).contiguous() if flash else output
 
     replace(undo, megatron(ATTENTION), "forward", forward)
     # BERT's mask then has a flag for each key, not one for each pair of positions.
     bert = megatron("models.bert.bert_model:BertModel")
     replace(undo, bert, "_sanity_check_attention_and_get_attn_mask_dimension", lambda _: "b11s")
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, offset: Tensor | None = None
+) -> Tensor:
+    """Causal if there is no mask. A head's offset is its score for one more key, of no value."""
+    length = q.shape[-2]
+    if mask is None:
+        mask = q.new_ones(length, length, dtype=torch.bool).triu(1)
+    bias = q.new_zeros(mask.shape).masked_fill(mask, -torch.inf)
+    if offset is not None:
+        rows = q.shape[:-1]
+        bias = torch.cat([bias.expand(*rows, -1), offset.view(-1, 1, 1).expand(*rows, 1)], -1)
+        k, v = (pad(tensor, (0, 0, 0, 1)) for tensor in (k, v))
+    return scaled_dot_product_attention(q, k, v, bias, dropout, enable_gqa=True)
 
 
 def _rotation(ledger: Ledger) -> Callable[..., Tensor]:

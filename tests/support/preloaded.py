@@ -1,0 +1,12 @@
+"""What `tests.support.ranks` imports once, as the stand-in devices would import it."""
+
+from contextlib import ExitStack
+from importlib import import_module
+
+from launch.worker.patches import no_cuda
+
+with ExitStack() as undo:
+    no_cuda.import_megatron(undo)
+    for name in ("devices.cpu", "devices.virtual", "workloads.gpt", "workloads.bert", "run"):
+        import_module(f"launch.worker.{name}")
+    import_module("torch._dynamo")  # torch's optimizers import it when they are first made
