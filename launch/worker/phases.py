@@ -102,7 +102,7 @@ class Trial:
                     optimizer_steps=applied,
                     skipped_steps=index + 1 - applied,
                     losses=[step.loss],
-                    step_ms=[milliseconds] * bool(timed),
+                    step_ms=[milliseconds] if timed else [],
                 )
             if skips_in_a_row == MOST_SKIPS:
                 reason = (
@@ -130,29 +130,29 @@ class Trial:
         path = self.reporter.folder.checkpoint
         with self.phase("save"):
             self.workload.save(path)
-        with self.phase("train"):
-            uninterrupted = self.go_on(index)
+        uninterrupted = self.go_on(index, "train", "evaluate")
         self.workload.free()
         gc.collect()
         self.device.release()
         with self.phase("load"):
             self.workload.build(self.request.seed + 1)  # other weights, so that a lost one shows
             self.workload.load(path)
-        with self.phase("resume"):
-            for name, loss in self.go_on(index).items():
-                on_cpu = self.device.name == "cpu"
-                tolerance = CPU_LOSS_TOLERANCE if on_cpu else LOSS_TOLERANCES[name]
-                if not math.isclose(loss, uninterrupted[name], rel_tol=tolerance):
-                    reason = (
-                        f"After resuming, {name} was {loss:.6g}; "
-                        f"without the interruption it was {uninterrupted[name]:.6g}."
-                    )
-                    raise Failure("checkpoint-failed", reason)
+        for name, loss in self.go_on(index, "resume", "resume").items():
+            tolerance = CPU_LOSS_TOLERANCE if self.device.name == "cpu" else LOSS_TOLERANCES[name]
+            if not math.isclose(loss, uninterrupted[name], rel_tol=tolerance):
+                reason = (
+                    f"After resuming, {name} was {loss:.7g}; "
+                    f"without the interruption it was {uninterrupted[name]:.7g}."
+                )
+                raise Failure("checkpoint-failed", reason)
 
-    def go_on(self, index: int) -> dict[str, float]:
+    def go_on(self, index: int, stepping: Phase, evaluating: Phase) -> dict[str, float]:
         """The next step's loss shows the weights. The loss after it shows the optimizer's state."""
-        losses = self.workload.step(index).loss, self.workload.evaluate()["eval_loss"]
-        return dict(zip(LOSS_TOLERANCES, losses, strict=True))
+        with self.phase(stepping):
+            before = self.step(index).loss
+        with self.phase(evaluating):
+            after = self.workload.evaluate()["eval_loss"]
+        return dict(zip(LOSS_TOLERANCES, (before, after), strict=True))
 
     def estimate_save_and_load(self) -> None:
         stages = estimate(self.request.job, self.request.cluster).stages

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from launch.worker.devices.base import process_group
 from launch.worker.devices.ledger import Ledger
 from launch.worker.devices.operators import MATRIX_PRODUCTS
 from launch.worker.devices.stand_in import StandIn, limit_bytes
+from launch.worker.patches import gloo
 from launch.worker.place import Place
 
 
@@ -28,7 +29,10 @@ class Cpu(StandIn):
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        with process_group("gloo", self.request, self.place), self.accounting(compute):
+        with ExitStack() as undo:
+            undo.enter_context(process_group("gloo", self.request, self.place))
+            undo.enter_context(self.accounting(compute))
+            gloo.apply(undo, self.ledger)
             yield
 
 

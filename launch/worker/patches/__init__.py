@@ -6,6 +6,7 @@
 | `no_cuda`            | cpu, virtual | torch's CUDA calls                                  |
 | `kernels`            | cpu, virtual | fused kernels that allocate as the real ones do     |
 | `transformer_engine` | cpu, virtual | a stand-in that allocates as the Engine does        |
+| `gloo`               | cpu          | collectives of unequal parts                        |
 | `no_data`            | virtual      | absent ranks, and choices that depend on the data   |
 
 Megatron's modules differ by release, so a patch of something that is not there does nothing.

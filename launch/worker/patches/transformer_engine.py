@@ -167,7 +167,12 @@ def _tiled_attention(undo: ExitStack, ledger: Ledger, flash: bool) -> None:
 
 
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, offset: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    offset: Tensor | None = None,
 ) -> Tensor:
     """Causal if there is no mask. A head's offset is its score for one more key, of no value."""
     length = q.shape[-2]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from megatron.core.models.bert import bert_layer_specs
 from megatron.core.models.bert.bert_model import BertModel
+from megatron.core.process_groups_config import ProcessGroupCollection
 
 from launch.worker.workloads.data import MaskedPairs, Sample, Source
 from launch.worker.workloads.pretraining import Loss, Pretraining
@@ -34,6 +35,7 @@ class Bert(Pretraining):
             share_embeddings_and_output_weights=not model.untie_embeddings_and_output_weights,
             position_embedding_type=model.position_embedding_type,
             add_binary_head=model.bert_binary_head,
+            pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
             vp_stage=chunk,
         )
 

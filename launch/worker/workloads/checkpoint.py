@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import torch
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.utils import unwrap_model
 
@@ -46,4 +47,5 @@ def load(path: Path, chunks: list[Any], optimizer: Any) -> None:
     for name, model in _models(chunks).items():
         model.load_state_dict(state[name])
     if optimizer is not None:
-        optimizer.load_state_dict(state["optimizer"])
+        with torch.no_grad():  # in fp32 it copies into the parameters themselves
+            optimizer.load_state_dict(state["optimizer"])

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.process_groups_config import ProcessGroupCollection
 
 from launch.worker.workloads.data import NextWords, Sample, Source
 from launch.worker.workloads.pretraining import Loss, Pretraining
@@ -38,6 +39,7 @@ class Gpt(Pretraining):
             share_embeddings_and_output_weights=not model.untie_embeddings_and_output_weights,
             position_embedding_type=model.position_embedding_type,
             mtp_block_spec=predictor,
+            pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
             vp_stage=chunk,
         )
 
