@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
 
+from planner.errors import InputError
+from planner.hardware import Cluster
 from planner.job import Job, Num
-from sweeps.folder import Trial
+from sweeps.folder import SweepFolder
+from sweeps.trial import Prediction, Trial
 
 LAYOUT_FIELDS = (
     "gpus",
@@ -84,6 +88,54 @@ class Calibration:
     def trial_need_mib(self, trial: Trial) -> float:
         predicted = trial.entry.predicted
         return float(self.need_mib(columns_of(trial.job), predicted.peak_mib, predicted.device_mib))
+
+
+def calibrated(cluster: Cluster, path: Path) -> Cluster:
+    """The cluster, with its estimates corrected by what the sweep in this folder measured.
+
+    Tensors are the same on any device. Speed and overheads carry over only to the same card.
+    """
+    folder = SweepFolder(path)
+    manifest = folder.manifest()
+    trials = [t for t in folder.trials() if t.entry.role == "search"]
+    trials = [t for t in trials if t.result.outcome in ("passed", "device-oom")]
+    if not any(t.result.measured_peak_mib or t.result.failed_allocation for t in trials):
+        raise InputError(
+            f"No trial in {path} has measured its memory, so there is nothing to calibrate by. "
+            "Run the sweep further, or leave out --calibration."
+        )
+    # This release's estimates may differ from those that the folder holds.
+    trials = list(map(_predicted_anew, trials))
+    learnt, theirs = Calibration.learn(trials), manifest.cluster
+    extra_mib, step_factor = 0.0, 1.0
+    if (theirs.device.kind, theirs.device.name) == (cluster.device.kind, cluster.device.name):
+        extra_mib = learnt.extra_outside_mib + _unexplained_mib(learnt, trials, theirs.budget_mib)
+        timed = [t for t in trials if t.result.step_ms and t.result.evidence == "device"]
+        ratios = [(t.result.step_ms or 0) / t.entry.predicted.step_ms for t in timed]
+        step_factor = median(ratios or [1.0])
+    corrections = [f"allocated memory {learnt.overall - 1:+.1%}"]
+    corrections += [f"{extra_mib:+,.0f} MiB beside it"] if round(extra_mib) else []
+    corrections += [f"step time {step_factor - 1:+.0%}"] if step_factor != 1 else []
+    source = f"{len(trials)} trial{'s' * (len(trials) > 1)} in {path} ({manifest.evidence})"
+    return replace(
+        cluster,
+        peak_factor=learnt.overall,
+        extra_mib=extra_mib,
+        step_factor=step_factor,
+        assumption=f"{cluster.assumption} Calibrated by {source}: {', '.join(corrections)}.",
+    )
+
+
+def _predicted_anew(trial: Trial) -> Trial:
+    entry = trial.entry.model_copy(update={"predicted": Prediction.of(trial.request)})
+    return replace(trial, entry=entry)
+
+
+def _unexplained_mib(learnt: Calibration, trials: Sequence[Trial], budget_mib: float) -> float:
+    """What must be added so that no job that ran out of memory is said to fit."""
+    overall = replace(learnt, factors={})
+    needs = [overall.trial_need_mib(trial) for trial in trials if not trial.passed]
+    return max(0.0, budget_mib - min(needs, default=budget_mib))
 
 
 def _extra_outside_mib(trial: Trial) -> float | None:

@@ -13,7 +13,7 @@ from optuna.distributions import (
     IntDistribution,
 )
 
-from planner import flags, search
+from planner import flags, neuron, search
 from planner.errors import InputError
 from planner.job import Job, Settings
 from sweeps.file import DEVICE_COUNT_KEYS, searched_field
@@ -29,10 +29,11 @@ class Candidates:
     def __init__(self, setting: Setting) -> None:
         file = setting.file
         self.cluster = setting.cluster
-        self.distributions = {key: _distribution(given) for key, given in file.search.items()}
+        searched = {key: self._affordable(key, given) for key, given in file.search.items()}
+        self.distributions = {key: _distribution(given) for key, given in searched.items()}
         self._fields: dict[str, str] = {}  # of the keys that bear on capacity
         self._values: dict[str, dict[Any, Any]] = {}  # for each of those, by Optuna's value
-        for key, given in file.search.items():
+        for key, given in searched.items():
             self._read(key, given)
         choices = {self._fields[key]: list(held.values()) for key, held in self._values.items()}
         fixed = setting.runnable(file.fixed_settings)
@@ -51,8 +52,17 @@ class Candidates:
             self._tables[reach] = search.candidates(self.space, self.cluster, reach=reach)
         return self._tables[reach]
 
-    def smallest(self) -> Job:
-        return search.smallest(self.space, self.cluster)
+    @property
+    def fields(self) -> list[str]:
+        """The fields of a job that the file searches."""
+        return list(self._fields.values())
+
+    def smallest(self, most_devices: bool = False) -> Job:
+        """The job that needs least memory."""
+        space = self.space
+        if most_devices and space.sets("gpus"):
+            space = replace(space, choices={**space.choices, "gpus": [max(space.values("gpus"))]})
+        return search.smallest(space, self.cluster)
 
     def params(self, job: Job) -> Params:
         """The job's values for the keys that bear on capacity."""
@@ -92,6 +102,20 @@ class Candidates:
             raise InputError("No valid job of a sane shape has these values.")
         row = first_by(table.fits, table.parameters, table.tokens_per_second)
         return table.job(int(table.device_mib.argmin()) if row is None else row)
+
+    def _affordable(self, key: str, given: Range | list[Any]) -> Range | list[Any]:
+        """Without the numbers of devices that are beyond the budget."""
+        if key not in DEVICE_COUNT_KEYS:
+            return given
+        counts = given.values() if isinstance(given, Range) else given
+        if not (within := [count for count in counts if count <= self.cluster.gpus]):
+            raise InputError(
+                f"Every count under `search: {key}` is more than the budget's {self.cluster.gpus}. "
+                "Raise the budget, or add a smaller count."
+            )
+        for count in within if self.cluster.device.kind == "neuron" else ():
+            neuron.check_workers(replace(self.cluster, gpus=count))
+        return within
 
     def _read(self, key: str, given: Range | list[Any]) -> None:
         if isinstance(given, Range) and not given.whole:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from planner.sizes import format_count
 from sweeps import standings
 from sweeps.file import SweepFile
-from sweeps.folder import Trial
+from sweeps.trial import Trial
 
 REPEATS = {
     "crashed": 2,
@@ -32,13 +32,19 @@ def repeated_failure(recent: Sequence[Trial]) -> str | None:
     result = last[-1].result
     return (
         f"Stopped, since trials {numbers} and {last[-1].number} failed in the same way "
-        f"({result.outcome}): {result.reason}"
+        f"({result.outcome}): {result.reason.rstrip('.')}. "
+        "Once that is mended, run again with --retry-failed."
     )
 
 
 def _signature(trial: Trial) -> tuple[str, str]:
     """The failure without its sizes, ranks, addresses and trial folder."""
     return trial.result.outcome, re.sub(r"0x[0-9a-f]+|\d+", "0", trial.result.reason)
+
+
+def has_no_accuracy(file: SweepFile, trials: Sequence[Trial]) -> bool:
+    unscored = (t.passed and not standings.scores(t, file.objective) for t in trials)
+    return "eval_accuracy" in file.objective and any(unscored)
 
 
 def finding(file: SweepFile, trials: Sequence[Trial]) -> str:
@@ -52,7 +58,7 @@ def finding(file: SweepFile, trials: Sequence[Trial]) -> str:
     score = standings.scores(best, file.objective).get(objective)
     if score is None:
         what = "speed" if objective == "throughput" else "accuracy"
-        return f"Trial {best.number} fits. No {what} was measured, so the order is the estimate's."
+        return f"No {what} was measured. Trial {best.number} fits, and is estimated to be fastest."
     if objective == "throughput":
         return f"Trial {best.number} was the fastest, at {score:,.0f} tokens/s."
     return f"Trial {best.number} was the most accurate, at {score:.1%}."
@@ -63,6 +69,10 @@ def nothing_better(file: SweepFile, trials: Sequence[Trial]) -> str:
     within = f"{100 * file.tolerance:g}%"
     if not any(trial.passed for trial in trials):
         return "Every job that is left is ruled out, or far beyond the budget."
+    if trials[0].result.evidence == "estimated" and "parameters" in file.objective:
+        return "No bigger job is estimated to fit."
+    if "parameters" not in file.objective and trials[0].result.evidence in ("estimated", "traced"):
+        return ""
     if file.objective != ("parameters",):
         return f"No job that is left is expected to fit and be over {within} better."
     if any(trial.result.outcome in ("device-oom", "host-oom") for trial in trials):
@@ -76,6 +86,8 @@ def _edge(best: Trial, trials: Sequence[Trial]) -> str:
     passed = best.entry.predicted.parameters
     sizes = [t.entry.predicted.parameters for t in trials if t.result.outcome == "device-oom"]
     failed = min((size for size in sizes if size > passed), default=None)
+    if best.result.evidence == "estimated":
+        return f"{format_count(passed)} is estimated to fit."
     if failed is None:
         return f"{format_count(passed)} passed."
     if format_count(passed) == format_count(failed):

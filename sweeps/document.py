@@ -73,8 +73,12 @@ class Document:
         return InputError(f"{where}: {message}")
 
     def _compose(self, text: str) -> yaml.Node | None:
+        # Web pages paste no-break spaces, and PyYAML takes no tab even where it is plainly blank.
+        text = re.sub(
+            r"(?<=:)\t+|(?<!\t)\t+(?=[ ]*(#|\r?$))", " ", text.replace("\xa0", " "), flags=re.M
+        )
         try:
-            return yaml.compose(text, Loader=yaml.SafeLoader)
+            roots = [root for root in yaml.compose_all(text, Loader=yaml.SafeLoader) if root.value]
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             tab = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
@@ -82,6 +86,10 @@ class Document:
             raise InputError(f"{self.source}, line {line}: {problem}") from None
         except (yaml.YAMLError, RecursionError):
             raise InputError(f"{self.source} is not a YAML text file.") from None
+        if roots[1:]:
+            problem = "a second document begins. Keep one sweep in a file."
+            raise InputError(f"{self.source}, line {roots[1].start_mark.line + 1}: {problem}")
+        return roots[0] if roots else None
 
     def _build(self, node: yaml.Node, place: Place) -> Any:
         self._values += 1
@@ -94,8 +102,10 @@ class Document:
                 self._lines[(*place, str(index))] = item.start_mark.line + 1
             return [self._build(item, (*place, str(i))) for i, item in enumerate(node.value)]
         assert isinstance(node, yaml.ScalarNode)
-        literal = node.style is not None or place[-2:-1] == ("env",)
-        return node.value if literal else _scalar(node.value)
+        if place[-2:-1] == ("env",):
+            return node.value
+        quoted = node.style is not None and node.value.lower() not in ("true", "false")
+        return node.value if quoted else _scalar(node.value)
 
     def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
         built: dict[str, Any] = {}

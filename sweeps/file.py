@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag, Vali
 
 from launch.executors import ExecutorConfig, LocalConfig
 from planner import flags
+from planner.budget import Budget
 from planner.errors import InputError, did_you_mean
 from planner.job import Settings
 from planner.settings import Family, Stack
@@ -137,6 +138,11 @@ def parse(text: str, source: str = "The sweep file", name: str = "sweep") -> Swe
     return file
 
 
+def restore(public: dict[str, Any]) -> SweepFile:
+    """The sweep file that a folder holds."""
+    return SweepFile.model_validate(_tidy(public))
+
+
 def searched_field(key: str, value: Any) -> tuple[str, Any] | None:
     """The job's field that a key of `search` sets, with its value; None for a flag like `lr`."""
     if key in DEVICE_COUNT_KEYS:
@@ -198,7 +204,7 @@ def _explain(error: ValidationError) -> tuple[Place, str]:
     found = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
     place = found["loc"]
     steps = [step for step in place if isinstance(step, str) and step.isidentifier()]
-    key = place[1] if place[0] == "search" and len(place) > 1 else steps[-1]
+    key = place[1] if place[0] == "search" and len(place) > 1 else [place[0], *steps][-1]
     key = plain_key(key) if "env" not in place else key
     if found["type"] == "extra_forbidden":
         known = [plain_key(name) for name in _keys_at(place[:-1])]
@@ -246,6 +252,13 @@ def _problems(file: SweepFile) -> list[tuple[Place, str]]:
         problems.append((("objective",), "eval_accuracy needs `workload: finetune`."))
     if file.sampler not in (None, "planner") and not file.search:
         problems.append((("sampler",), f"{file.sampler} needs keys under `search` to draw."))
+    try:
+        if (budget := Budget(**file.budget.model_dump())).names_a_device:
+            budget.cluster()
+    except InputError as error:
+        option = re.search(r"--([a-z-]+)", str(error))
+        in_our_words = re.sub(r"--([a-z-]+)", r"\1", str(error))
+        problems.append((("budget", option[1] if option else ""), in_our_words))
     for name in file.env:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             problems.append((("env", name), f"{name!r} cannot name an environment variable."))
@@ -277,7 +290,7 @@ def _flag_problem(file: SweepFile, place: tuple[str, ...], value: Any) -> str | 
         elif searched_field(key, value) and section == "search":
             choices = file.search[key]
             if isinstance(choices, Range) and not choices.whole:
-                return f"`{key}` bears on memory, so give its values as a list."
+                return f"`{key}` bears on memory, so give whole bounds or a list."
     except InputError as error:
         return str(error)
     return None

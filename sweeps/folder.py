@@ -18,7 +18,6 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +28,8 @@ from launch.trial import EVIDENCE, Request, Result, Stored
 from planner.errors import InputError
 from planner.estimate import Evidence
 from planner.hardware import Cluster
-from planner.job import Job
-from reports.records import Objective, Role
+from reports.records import Objective
+from sweeps.trial import Entry, Trial
 
 FORMAT = 1
 
@@ -45,84 +44,6 @@ class Manifest(Stored):
     environment: dict[str, str] = Field(default={})
     notes: tuple[str, ...] = ()
     conclusion: str = ""
-
-
-class Prediction(Stored):
-    """What the planner said before the trial, uncorrected."""
-
-    parameters: int
-    peak_mib: float  # allocated
-    device_mib: float
-    outside_mib: float = 0.0  # the CUDA context and NCCL
-    step_ms: float
-    checkpoint_mib: float = 0.0
-
-
-class Entry(Stored):
-    """What the sweep knows of a trial, beside its request and its result."""
-
-    number: int
-    role: Role = "search"
-    predicted: Prediction
-    params: dict[str, Any] = Field(default={})  # for the keys of `search`, as Optuna has them
-    follows: int | None = None  # the winner whose miniature or final run this is
-    attempt: int = 1
-    retries: int = 0  # attempts that were lost to the infrastructure
-    earlier_seconds: float = 0.0  # that earlier attempts ran for
-    pruned: str = ""  # why the sweep ended it early
-
-
-@dataclass(frozen=True)
-class Trial:
-    entry: Entry
-    request: Request
-    result: Result
-    folder: TrialFolder
-
-    @property
-    def number(self) -> int:
-        return self.entry.number
-
-    @property
-    def job(self) -> Job:
-        return self.request.job
-
-    @property
-    def passed(self) -> bool:
-        return self.result.outcome == "passed"
-
-    @property
-    def unfinished(self) -> bool:
-        """Whether it is running, or was interrupted and has to be run again."""
-        stopped = self.result.outcome == "cancelled" and self.result.evidence != "estimated"
-        return self.result.outcome == "running" or (stopped and not self.entry.pruned)
-
-    def may_retry(self, retries: int) -> bool:
-        return self.result.outcome == "infrastructure" and self.entry.retries < retries
-
-    @property
-    def device_hours(self) -> float:
-        return (self.entry.earlier_seconds + self.result.seconds) * self.job.gpus / 3600
-
-    @property
-    def tokens_per_second(self) -> float | None:
-        """As measured."""
-        step_ms = self.result.step_ms
-        return float(self.job.tokens_per_step / step_ms * 1000) if step_ms else None
-
-    @property
-    def predicted_tokens_per_second(self) -> float:
-        return float(self.job.tokens_per_step / self.entry.predicted.step_ms * 1000)
-
-    @property
-    def checkpoint(self) -> str | None:
-        """The path or URI of its verified checkpoint, while that is kept."""
-        saved = self.result.checkpoint
-        if not (saved and self.passed):
-            return None
-        if "://" in saved:
-            return saved
-        return str(self.folder.path / saved) if (self.folder.path / saved).exists() else None
 
 
 class SweepFolder:

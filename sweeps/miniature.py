@@ -44,10 +44,6 @@ def miniature(request: Request) -> Request:
     )
 
 
-def same_layout(job: Job, other: Job) -> bool:
-    return (job.gpus, job.tp, job.pp) == (other.gpus, other.tp, other.pp)
-
-
 def _shrink(job: Job) -> Job:
     tp, pp, dp = _few_ranks(job)
     chunks = min(virtual_stages(job), 2) if pp > 1 else 1
@@ -69,6 +65,7 @@ def _shrink(job: Job) -> Job:
         "micro_batch_size": min(job.training.micro_batch_size, 2),
         "global_batch_size": None,
         "recompute_num_layers": None,
+        "context_parallel_size": 1,
     }
     if experts := job.model.num_experts:
         ep = dp if job.ep > 1 else 1
@@ -79,6 +76,8 @@ def _shrink(job: Job) -> Job:
             "moe_shared_expert_intermediate_size": shared and heads * HEAD_SIZE,
             "expert_model_parallel_size": ep,
         }
+    if job.training.recompute_method == "block":
+        settings["recompute_num_layers"] = 1
     small = flags.make_job(settings)
     microbatches = max(2, int(peak_microbatches(small.replace(global_batch_size=64 * 3 * dp))))
     return small.replace(global_batch_size=microbatches * small.training.micro_batch_size * dp)

@@ -11,7 +11,7 @@ import numpy as np
 from planner.job import Job
 from planner.search import Table
 from sweeps.calibration import LAYOUT_FIELDS, Calibration
-from sweeps.folder import Trial
+from sweeps.trial import Trial
 
 SHAPE_FIELDS = ("num_layers", "hidden_size", "num_attention_heads")
 

@@ -11,15 +11,34 @@ import psutil
 from launch.executors import Executor
 from launch.trial import Request
 from planner.hardware import MIB
+from planner.job import Job
 from planner.sizes import format_mib
 from sweeps import standings
 from sweeps.file import SweepFile
-from sweeps.folder import Prediction, Trial, discard_checkpoint
+from sweeps.folder import SweepFolder, discard_checkpoint
+from sweeps.setting import Setting
+from sweeps.trial import Prediction, Trial
 
 DISK_MARGIN = 1.05  # for a checkpoint's metadata, and the logs
 
 
-def lack_of_disk(path: Path, predicted: Prediction, flying: Sequence[Trial]) -> str | None:
+def lack(
+    setting: Setting,
+    folder: SweepFolder,
+    request: Request,
+    predicted: Prediction,
+    flying: Sequence[Trial],
+) -> str | None:
+    """Why this machine cannot take the trial. We do not know what a user's command takes."""
+    if request.workload == "command" or (setting.stands_in and request.device != "cpu"):
+        return None
+    if setting.local and request.device == "cpu" and (why := _lack_of_memory(request, predicted)):
+        return why
+    saves_here = setting.file.executor.kind in ("local", "slurm")
+    return _lack_of_disk(folder.path, predicted, flying) if saves_here else None
+
+
+def _lack_of_disk(path: Path, predicted: Prediction, flying: Sequence[Trial]) -> str | None:
     """Why the trial's checkpoint would not fit beside those of the running trials."""
     promised_mib = sum(trial.entry.predicted.checkpoint_mib for trial in flying)
     free_mib = shutil.disk_usage(path).free / MIB - promised_mib
@@ -31,7 +50,7 @@ def lack_of_disk(path: Path, predicted: Prediction, flying: Sequence[Trial]) -> 
     )
 
 
-def lack_of_host_memory(request: Request, predicted: Prediction) -> str | None:
+def _lack_of_memory(request: Request, predicted: Prediction) -> str | None:
     """Why this machine could not hold the job on CPU ranks."""
     ranks = request.job.gpus
     rank_mib = min(predicted.device_mib, request.cluster.budget_mib)
@@ -50,21 +69,35 @@ def discard_beaten_checkpoints(file: SweepFile, trials: Sequence[Trial]) -> None
         return
     winner = standings.best(trials, file.objective)
     for trial in trials:
-        wanted = trial is winner or (trial.passed and trial.entry.role != "search")
+        wanted = winner and trial.passed and winner.number in (trial.number, trial.entry.follows)
         if not wanted and trial.result.outcome != "running":
             discard_checkpoint(trial.folder)
 
 
-def worst_case(file: SweepFile, executor: Executor, requests: Sequence[Request]) -> str:
-    """What these jobs would cost if every attempt at each ran to its time limit."""
+def worst_case(
+    setting: Setting,
+    executor: Executor,
+    widest: Job,
+    trials: Sequence[Trial],
+    settled: bool = False,
+) -> str | None:
+    """What the rest of the sweep would cost if every attempt at every job ran to its time limit."""
+    file = setting.file
+    searched = [trial for trial in trials if trial.entry.role == "search"]
+    again = sum(trial.unfinished or trial.may_retry(file.retries) for trial in searched)
+    jobs = again + (0 if settled and not again else max(file.trials - len(searched), 0))
+    hours = jobs * executor.instance_hours(setting.request(widest))
+    winner = standings.best(searched, file.objective)
+    proven = winner and any(t.passed and t.entry.follows == winner.number for t in trials)
+    if (final := setting.final_request(widest, paid=True)) and (jobs or not proven):
+        jobs, hours = jobs + 1, hours + executor.instance_hours(final)
+    if not jobs:
+        return None
     attempts = 1 + file.retries
-    hours = attempts * sum(map(executor.instance_hours, requests))
-    of = f" of {requests[0].cluster.instance}" if requests[0].cluster.instance else ""
+    of = f" of {setting.cluster.instance}" if setting.cluster.instance else ""
     retried = f", each tried up to {attempts} times," if file.retries else ""
-    text = (
-        f"At worst this takes {hours:,.1f} instance-hours{of}: "
-        f"{len(requests)} jobs{retried} that all run to their time limit."
+    cap = f" It stops before {file.device_hours:g} device-hours." if file.device_hours else ""
+    return (
+        f"The worst case is {attempts * hours:,.1f} instance-hours{of}, if {jobs:,} "
+        f"job{'s' * (jobs > 1)}{retried} all run to their time limit.{cap}"
     )
-    if file.device_hours:
-        text += f" It stops before it has used {file.device_hours:g} device-hours."
-    return text

@@ -17,8 +17,7 @@ from planner.budget import describe
 from planner.errors import InputError
 from planner.hardware import MIB, Cluster
 from planner.sizes import format_mib
-from sweeps.document import to_yaml
-from sweeps.file import SweepFile, parse
+from sweeps.file import SweepFile, restore
 from sweeps.folder import Manifest, SweepFolder
 from sweeps.setting import Setting
 
@@ -81,8 +80,19 @@ def manifest_for(setting: Setting, folder: SweepFolder) -> Manifest:
     )
 
 
+def reopen_failures(folder: SweepFolder) -> None:
+    """Have the trials run again whose failure may have been the machine's, not the job's."""
+    for trial in folder.trials():
+        result = trial.result
+        answered = result.outcome in ("passed", "device-oom", "cancelled", "running")
+        if trial.entry.role == "search" and not answered:
+            reason = f"It is to be run again, after {result.outcome}: {result.reason}"
+            again = result.model_copy(update={"outcome": "cancelled", "reason": reason})
+            trial.folder.write_result(again)
+
+
 def _file_changes(stored: Manifest, file: SweepFile) -> Iterator[str]:
-    before = parse(to_yaml(stored.file))
+    before = restore(stored.file)
     old, new = _meaning(before), _meaning(file)
     if before.fixed_settings == file.fixed_settings:  # the same flags in other words
         old["fixed"] = new["fixed"]

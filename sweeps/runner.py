@@ -10,7 +10,9 @@ from launch.executors import Executor
 from launch.trial import RankReport, Request
 from reports.redact import Redactor
 from sweeps.file import SweepFile
-from sweeps.folder import Entry, SweepFolder, Trial
+from sweeps.folder import SweepFolder
+from sweeps.scrub import scrub
+from sweeps.trial import Entry, Trial
 
 FIRST_RETRY_POLLS = 5  # the wait before a retry, in polls; it doubles each time
 
@@ -71,7 +73,7 @@ class Runner:
     def affordable(self, request: Request) -> bool:
         """Whether the cap on device-hours holds even if every trial runs to its time limit."""
         promised = [request, *(trial.request for trial in self.flying)]
-        hours = sum(each.timeout_s / 3600 * each.job.gpus for each in promised)
+        hours = sum(map(self._most_device_hours, promised))
         hours += sum(trial.device_hours for trial in self.trials)
         return self._file.device_hours is None or hours <= self._file.device_hours
 
@@ -80,11 +82,6 @@ class Runner:
         self._flying.add(entry.number)  # first, so that Ctrl-C during the submission cancels it
         self._watcher.started(trial)
         self._executor.submit(trial.folder)
-
-    def keep(self, trial: Trial) -> None:
-        """Take in a trial that ended without being run."""
-        self._trials[trial.number] = trial
-        self._watcher.finished(trial)
 
     def step(self) -> list[Trial]:
         """Poll once, start what is due, and give the trials that have ended for good."""
@@ -127,6 +124,12 @@ class Runner:
         for trial in self.flying:
             self._collect(trial)
 
+    def _most_device_hours(self, request: Request) -> float:
+        """A cloud job may hold its machines for longer than its trial runs, as to compile."""
+        per_node = min(request.job.gpus, request.cluster.gpus_per_node)
+        held = self._executor.instance_hours(request) * per_node
+        return max(held, request.timeout_s / 3600 * request.job.gpus)
+
     def _run_again(self, trial: Trial) -> None:
         del self._due[trial.number]
         entry = trial.entry
@@ -143,11 +146,12 @@ class Runner:
         if trial.entry.pruned:
             self._executor.cancel(trial.folder)
         collected = self._executor.collect(trial.folder)
-        result = type(collected).model_validate(self._redact(collected.model_dump()))
+        result = scrub(trial.folder, collected, self._redact)
         if trial.entry.pruned and result.outcome == "cancelled":
             result = result.model_copy(update={"reason": trial.entry.pruned, "lines": []})
         if result != collected:
             trial.folder.write_result(result)
         self._flying.remove(trial.number)
-        self.keep(replace(trial, result=result))
-        return self._trials[trial.number]
+        trial = self._trials[trial.number] = replace(trial, result=result)
+        self._watcher.finished(trial)
+        return trial

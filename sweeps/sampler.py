@@ -14,10 +14,10 @@ from optuna.trial import FrozenTrial
 from planner.job import Job
 from sweeps.candidates import Candidates, Params
 from sweeps.edge import next_bigger
-from sweeps.folder import Trial
 from sweeps.prospects import Prospects
 from sweeps.setting import Setting
-from sweeps.speed import next_faster, next_on_front
+from sweeps.speed import next_faster, next_on_front, next_unlisted
+from sweeps.trial import Trial
 
 REACH = 1.3
 """A job is worth a trial if it is estimated at no more than this times what may fit."""
@@ -31,9 +31,9 @@ class PlannerSampler(BaseSampler):
     It keeps no state beside that job, so a resumed sweep goes on as an unbroken one would.
     """
 
-    def __init__(self, setting: Setting, candidates: Candidates) -> None:
+    def __init__(self, setting: Setting, candidates: Candidates, seed: int) -> None:
         self._setting, self._candidates = setting, candidates
-        self._others = RandomSampler(setting.file.seed)
+        self._others = RandomSampler(seed)
         self._params: Params = {}
 
     def choose(self, trials: Sequence[Trial]) -> Job | None:
@@ -42,6 +42,8 @@ class PlannerSampler(BaseSampler):
             table = self._candidates.table(reach)
             if not len(table):
                 continue
+            if self._only_what_fits and table.fits.any():
+                table = table.take(table.fits)
             prospects = Prospects(table, trials, self._setting.cluster.budget_mib)
             for strategy in self._strategies(len(trials)):
                 if (row := strategy(prospects, self._setting.file.tolerance)) is not None:
@@ -52,8 +54,17 @@ class PlannerSampler(BaseSampler):
                 break
         return None
 
+    @property
+    def _only_what_fits(self) -> bool:
+        """Estimates teach nothing about the estimate, so there is no edge to look for."""
+        return (
+            self._setting.evidence == "estimated" and "parameters" in self._setting.file.objective
+        )
+
     def _strategies(self, turn: int) -> list[Strategy]:
         objectives = self._setting.file.objective
+        if "parameters" not in objectives and not self._setting.measures:
+            return [lambda prospects, _: next_unlisted(prospects, self._candidates.fields)]
         if len(objectives) == 2:
             both: list[Strategy] = [next_bigger, next_on_front]
             return both[::-1] if turn % 2 else both

@@ -9,15 +9,17 @@ from launch import support
 from launch.executors import Executor, make_executor
 from launch.trial import EVIDENCE, DeviceName, Request
 from planner.budget import Budget, describe, on_cpu
-from planner.detect import detect
+from planner.detect import SAME_MEMORY, detect
 from planner.errors import InputError
 from planner.estimate import Evidence
+from planner.estimator import estimate
 from planner.hardware import Cluster
 from planner.job import Job, Settings
+from sweeps.estimating import EstimatingExecutor
 from sweeps.file import SweepFile
 
 DeviceChoice = Literal["auto", "cuda", "neuron", "cpu", "virtual"]
-SAME_MEMORY = 0.97  # drivers report one card's memory a little differently
+FINAL_RUN_SLACK = 3  # times its estimated length, on top of a trial's time limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,13 +39,21 @@ class Setting:
         return self.evidence == "device"
 
     @property
+    def measures(self) -> bool:
+        """Whether the search's trials really train, and so have a speed and an accuracy."""
+        return self.evidence in ("cpu", "device")
+
+    @property
     def evidence(self) -> Evidence:
         """Nothing traces a NeuronCore, so without one there are only estimates."""
         return "estimated" if self.stands_in and self.device == "neuron" else EVIDENCE[self.device]
 
     def executor(self) -> Executor:
         config = self.file.executor
-        return make_executor(config.model_copy(update={"env": self.file.env | config.env}))
+        config = config.model_copy(update={"env": self.file.env | config.env})
+        if config.kind == "local" and self.evidence == "estimated":
+            return EstimatingExecutor(config)
+        return make_executor(config)
 
     def runnable(self, settings: Settings) -> Settings:
         """The settings, with the kernels turned off that will not be there."""
@@ -66,6 +76,19 @@ class Setting:
             seed=file.seed,
             timeout_s=file.trial_timeout,
         )
+
+    def final_request(self, winner: Job, paid: bool) -> Request | None:
+        """The winner's longer run, if the file asks for one and this device makes it."""
+        final, request = self.file.final_run, self.request(winner)
+        if not final or not (self.accelerated or (final.on_cpu and self.device == "cpu")):
+            return None
+        timeout_s = final.timeout or self.file.trial_timeout
+        if not final.timeout and not paid:  # a paid job's limit must be known before the winner is
+            steps = final.train_samples / winner.global_batch
+            seconds = steps * estimate(winner, self.cluster).step_ms / 1000
+            timeout_s += float(FINAL_RUN_SLACK * seconds)
+        longer = {"train_samples": final.train_samples, "timeout_s": timeout_s}
+        return request.model_copy(update=longer)
 
     @property
     def _known_worker(self) -> bool:
@@ -111,7 +134,7 @@ def _on_this_machine(setting: Setting, may_fall_back: bool) -> Setting:
             return setting
         raise InputError(f"{lack} Lower the budget with --gpus and --mem, or leave out --device.")
     if setting.file.workload == "command":
-        note = f"{lack} A command cannot be traced, so it runs as it is and is graded `cpu`."
+        note = f"{lack} The command runs as it is, with no limit on memory, and is graded `cpu`."
         return replace(setting, cluster=on_cpu(cluster), device="cpu", notes=(note,))
     what = "jobs are only estimated" if setting.device == "neuron" else "trials are traced"
     note = f"{lack} The full-size {what}, and then a miniature really trains on CPU ranks."
@@ -124,6 +147,7 @@ def _lack(cluster: Cluster, found: Cluster | None) -> str | None:
     if found is None or found.device.kind != cluster.device.kind:
         name = "NeuronCore" if cluster.device.kind == "neuron" else "GPU"
         return f"No {name} was found on this machine."
-    if found.gpus < cluster.gpus or found.device.memory_mib < cluster.budget_mib * SAME_MEMORY:
+    too_small = found.device.memory_mib < cluster.budget_mib * (1 - SAME_MEMORY)
+    if too_small or found.gpus < cluster.gpus:
         return f"This machine has less than the budget: {describe(found)}"
     return None

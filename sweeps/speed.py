@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from statistics import median
 
 import numpy as np
 
 from sweeps.calibration import Layout, by_layout, layout_of
-from sweeps.folder import Trial
 from sweeps.prospects import Prospects, first_by
+from sweeps.trial import Trial
 
 # How much faster than its corrected estimate a job may turn out. The first is about twice the
 # mean error of the step time, and the second a third of that.
@@ -56,6 +57,19 @@ def next_on_front(prospects: Prospects, tolerance: float) -> int | None:
         gap = np.abs(np.log(table.parameters / trial.entry.predicted.parameters))
         distance = np.minimum(distance, gap)
     return first_by(on_front, distance, hope)
+
+
+def next_unlisted(prospects: Prospects, fields: Sequence[str]) -> int | None:
+    """Where nothing is timed: a job for each combination of searched values, fastest first."""
+    rows = prospects.open.copy()
+    for trial in prospects.trials:
+        rows &= ~prospects.rows_like(trial.job, fields)
+    counts = prospects.table.column("gpus")
+    untried = ~np.isin(counts, [trial.job.gpus for trial in prospects.trials])
+    speed = prospects.table.tokens_per_second
+    if (fitting := rows & _may_fit(prospects)).any():
+        return first_by(fitting, untried, -counts * untried, speed)
+    return first_by(rows, -prospects.need_mib, speed)
 
 
 def _may_fit(prospects: Prospects) -> np.ndarray:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from launch.trial import Result
-from planner.estimate import Evidence
-from planner.estimator import estimate
 from reports.records import Objective, Reference, SweepRecord, TrialRecord
 from sweeps.document import to_yaml
-from sweeps.folder import SweepFolder, Trial
+from sweeps.folder import SweepFolder
+from sweeps.trial import Trial
 
 INTERRUPTED = "The sweep was stopped during this trial. `sweep run` takes it up again."
 
@@ -38,62 +37,10 @@ def best(trials: Sequence[Trial], objectives: Sequence[Objective]) -> Trial | No
     return max(passed, key=rank, default=None)
 
 
-def front(record: SweepRecord) -> list[TrialRecord]:
-    """The trials that no other beats on both size and measured speed, biggest first."""
-    scored = [trial for trial in record.trials if len(trial.scores) == 2]
-    scored.sort(key=lambda trial: (trial.parameters, trial.scores["throughput"]), reverse=True)
-    unbeaten: list[TrialRecord] = []
-    for trial in scored:
-        if not unbeaten or trial.scores["throughput"] > unbeaten[-1].scores["throughput"]:
-            unbeaten.append(trial)
-    return unbeaten
-
-
-@dataclass(frozen=True)
-class Scale:
-    """The fastest trial on one number of devices, against that on the fewest."""
-
-    gpus: int
-    trial: int
-    tokens_per_second: float
-    speed_up: float
-    efficiency: float
-    evidence: Evidence  # of the speed
-
-
-def scaling(record: SweepRecord) -> list[Scale]:
-    """Empty unless one model's throughput was searched over several numbers of devices."""
-    if record.objectives != ("throughput",):
-        return []
-    passed = [t for t in record.trials if t.role == "search" and t.result.outcome == "passed"]
-    timed = [trial for trial in passed if trial.scores]  # never mixed with estimates
-    speeds = [
-        (t.scores.get("throughput") or estimate(t.request.job, record.cluster).tokens_per_second, t)
-        for t in timed or passed
-    ]
-    speeds.sort(key=lambda pair: (pair[1].request.job.gpus, pair[0]))
-    fastest = {trial.request.job.gpus: (speed, trial) for speed, trial in speeds}
-    if len(fastest) < 2:
-        return []
-    fewest = min(fastest)
-    base = fastest[fewest][0]
-    return [
-        Scale(
-            gpus=gpus,
-            trial=trial.number,
-            tokens_per_second=speed,
-            speed_up=speed / base,
-            efficiency=speed / base * fewest / gpus,
-            evidence=trial.result.evidence if timed else "estimated",
-        )
-        for gpus, (speed, trial) in fastest.items()
-    ]
-
-
 def succeeded(record: SweepRecord) -> bool:
     """Whether there is a winner, and its miniature or final run, if it has had one, passed."""
     follow_ups = [trial for trial in record.trials if trial.role != "search"]
-    return record.best is not None and all(t.result.outcome == "passed" for t in follow_ups[-1:])
+    return record.best is not None and all(trial.passed for trial in follow_ups[-1:])
 
 
 def read_record(folder: SweepFolder) -> SweepRecord:
@@ -111,6 +58,7 @@ def make_record(folder: SweepFolder, trials: Sequence[Trial], running: bool) -> 
         cluster=manifest.cluster,
         trials=tuple(records.values()),
         best=records[winner.number] if winner else None,
+        folder=folder.path,
         running=running,
         conclusion=manifest.conclusion,
         notes=manifest.notes,
@@ -128,6 +76,7 @@ def _record(trial: Trial, objectives: Sequence[Objective], running: bool) -> Tri
         result=trial.result,
         parameters=trial.entry.predicted.parameters,
         predicted_peak_mib=trial.entry.predicted.peak_mib,
+        predicted_tokens_per_second=trial.predicted_tokens_per_second,
         checkpoint=trial.checkpoint,
         scores=scores(trial, objectives),
     )

@@ -6,15 +6,12 @@ study puts it back from them.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import optuna
 from optuna.samplers import BaseSampler, NSGAIISampler, RandomSampler, TPESampler
-from optuna.storages import JournalStorage
-from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 
 from planner import flags
@@ -22,11 +19,12 @@ from planner.errors import InputError
 from planner.estimator import estimate
 from planner.job import Job
 from sweeps.candidates import Candidates, Params
-from sweeps.folder import Trial
+from sweeps.journal import open_journal
 from sweeps.pruning import make_pruner
 from sweeps.sampler import REACH, PlannerSampler
 from sweeps.setting import Setting
 from sweeps.standings import scores
+from sweeps.trial import Trial
 
 STUDY_NAME = "sweep"
 MOST_IDLE_PROPOSALS = 100  # in a row, before one of Optuna's samplers is taken to have no more
@@ -43,15 +41,15 @@ class Search:
         """With no `journal`, the study is only in memory."""
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._setting, self._candidates = setting, candidates
-        self._storage = _open_journal(journal) if journal else optuna.storages.InMemoryStorage()
+        self._storage = open_journal(journal) if journal else optuna.storages.InMemoryStorage()
         self._study = optuna.create_study(
             study_name=STUDY_NAME,
             storage=self._storage,
-            sampler=_make_sampler(setting, candidates),
             pruner=make_pruner(setting.file),
             directions=["maximize"] * len(setting.file.objective),
             load_if_exists=True,
         )
+        self._study.sampler = _make_sampler(setting, candidates, len(self._study.get_trials(False)))
         self._open: dict[int, optuna.Trial] = {}  # by the sweep's trial number
 
     @property
@@ -62,17 +60,21 @@ class Search:
     def catch_up(self, trials: Sequence[Trial]) -> None:
         """Make the study agree with the folders."""
         by_number = {trial.number: trial for trial in trials}
-        known = {frozen.user_attrs.get("trial") for frozen in self._study.get_trials(False)}
-        for frozen in self._study.get_trials(states=[TrialState.RUNNING]):
-            live = self._writable(frozen.number)
-            if (number := frozen.user_attrs.get("trial")) in by_number:
-                self._open[number] = live
+        told = {}
+        for frozen in self._study.get_trials():
+            number = frozen.user_attrs.get("trial")
+            if frozen.state != TrialState.RUNNING:
+                told[number] = frozen.user_attrs.get("outcome")
+            elif number in by_number:
+                self._open[number] = self._writable(frozen.number)
             else:
-                self._abandon(live)
+                self._abandon(self._writable(frozen.number))
         for trial in trials:
-            if trial.number not in known:
+            ended = not (trial.unfinished or trial.may_retry(self._setting.file.retries))
+            heard = ended and told.get(trial.number) == trial.result.outcome
+            if trial.number not in self._open and not heard:
                 self._opened(trial.number, self._given(trial.entry.params), trial.job)
-            if not trial.unfinished and not trial.may_retry(self._setting.file.retries):
+            if ended:
                 self.tell(trial)
 
     def ask(self, trials: Sequence[Trial], number: int) -> Proposal | None:
@@ -194,28 +196,14 @@ def _constrain(live: optuna.Trial, **excess: float) -> None:
         live.set_constraint(name, excess[name])
 
 
-def _make_sampler(setting: Setting, candidates: Candidates) -> BaseSampler:
+def _make_sampler(setting: Setting, candidates: Candidates, drawn: int) -> BaseSampler:
     file = setting.file
+    seed = file.seed + drawn  # or a resumed sweep would draw its first values again
     # Only the planner can choose among jobs whose accuracy no trial here will measure.
-    tuning = "eval_accuracy" in file.objective and setting.evidence in ("cpu", "device")
+    tuning = "eval_accuracy" in file.objective
     name = file.sampler or ("tpe" if tuning and file.search else "planner")
-    if name == "planner":
-        return PlannerSampler(setting, candidates)
+    if name == "planner" or (tuning and not setting.measures):
+        return PlannerSampler(setting, candidates, seed)
     if name == "tpe":
-        return TPESampler(seed=file.seed, n_startup_trials=min(10, max(3, file.trials // 3)))
-    return RandomSampler(file.seed) if name == "random" else NSGAIISampler(seed=file.seed)
-
-
-def _open_journal(path: Path) -> JournalStorage:
-    """Only for the holder of the folder's lock, since it mends what a kill left behind."""
-    Path(f"{path}.lock").unlink(missing_ok=True)  # Optuna would wait 30 s for it
-    path.touch()
-    with path.open("r+b") as file:
-        file.truncate(file.read().rfind(b"\n") + 1)  # the next line would join a torn one
-    try:
-        for line in path.read_bytes().splitlines():
-            json.loads(line)  # Optuna forgives a bad last line, until it writes the next
-        return JournalStorage(JournalFileBackend(str(path)))
-    except (ValueError, KeyError):
-        path.replace(path.with_suffix(".damaged"))
-        return JournalStorage(JournalFileBackend(str(path)))
+        return TPESampler(seed=seed, n_startup_trials=min(10, max(3, file.trials // 3)))
+    return RandomSampler(seed) if name == "random" else NSGAIISampler(seed=seed)

@@ -3,94 +3,58 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 
-from launch.folder import TrialFolder
+from launch.executors import Executor
 from launch.trial import Request
 from planner.estimator import estimate
-from planner.memory.overhead import outside_mib
 from planner.sizes import format_count, format_mib
 from reports.records import Role, SweepRecord
 from sweeps import conclusion, resources, standings
 from sweeps.candidates import Candidates
-from sweeps.folder import Entry, Prediction, SweepFolder, Trial
+from sweeps.folder import SweepFolder
 from sweeps.miniature import miniature
 from sweeps.pruning import interim
-from sweeps.resume import manifest_for
+from sweeps.resume import manifest_for, reopen_failures
 from sweeps.runner import Runner, Watcher
 from sweeps.setting import Setting
 from sweeps.study import Search
+from sweeps.trial import Entry, Prediction, Trial
 
-FINAL_RUN_SLACK = 3  # times its estimated length, on top of a trial's time limit
+INTERRUPTED = "Stopped early, with no trial left running. The same command resumes the sweep."
 REDRAW_SHARE = 0.1  # of the sweep's time that may go into drawing the leaderboard
 
 
-def predict(request: Request) -> Prediction:
-    job, cluster = request.job, request.cluster
-    found = estimate(job, cluster)
-    return Prediction(
-        parameters=found.parameters,
-        peak_mib=found.peak_allocated_mib,
-        device_mib=found.fullest.device_mib,
-        outside_mib=max(float(outside_mib(job, cluster, stage)) for stage in {0, job.pp - 1}),
-        step_ms=found.step_ms,
-        checkpoint_mib=0.0 if request.device == "virtual" else found.checkpoint_mib,
-    )
-
-
-def final_request(setting: Setting, winner: Request, paid: bool) -> Request | None:
-    """The winner's longer run, if the file asks for one and this device makes it."""
-    final = setting.file.final_run
-    if not final or not (setting.accelerated or (final.on_cpu and setting.device == "cpu")):
-        return None
-    timeout_s = final.timeout or setting.file.trial_timeout
-    if not final.timeout and not paid:  # a paid job's limit must be known before the winner is
-        steps = final.train_samples / winner.job.global_batch
-        timeout_s += float(FINAL_RUN_SLACK * steps * predict(winner).step_ms / 1000)
-    return winner.model_copy(update={"train_samples": final.train_samples, "timeout_s": timeout_s})
-
-
-def run_sweep(setting: Setting, folder: SweepFolder, watcher: Watcher) -> SweepRecord:
+def run_sweep(
+    setting: Setting, folder: SweepFolder, watcher: Watcher, retry_failed: bool = False
+) -> SweepRecord:
     """Run or resume the sweep. Whatever ends it early also cancels its trials."""
     candidates = Candidates(setting)
     setting.check(candidates.smallest())
+    executor = setting.executor()
+    executor.slots(setting.request(candidates.smallest()))  # refuses if the devices are not there
     with folder.locked():
-        return Sweep(setting, candidates, folder, watcher).run()
-
-
-def describe_next(setting: Setting, folder: SweepFolder, watcher: Watcher) -> str:
-    """What the next trial would submit. Nothing is written."""
-    candidates = Candidates(setting)
-    manifest_for(setting, folder)
-    trials = folder.trials()
-    searched = [trial for trial in trials if trial.entry.role == "search"]
-    number = trials[-1].number + 1 if trials else 0
-    if proposal := Search(setting, candidates, journal=None).ask(searched, number):
-        setting.check(proposal.job)
-        request = setting.request(proposal.job)
-        return setting.executor().describe(Unwritten(folder.trial_path(number), request))
-    return ""
-
-
-@dataclass(frozen=True)
-class Unwritten(TrialFolder):
-    held: Request
-
-    def request(self) -> Request:
-        return self.held
+        manifest = manifest_for(setting, folder)
+        if not folder.trials():  # its space may have changed
+            folder.journal.unlink(missing_ok=True)
+        folder.write_manifest(manifest)
+        if retry_failed:
+            reopen_failures(folder)
+        return Sweep(setting, candidates, folder, executor, watcher).run()
 
 
 class Sweep:
     def __init__(
-        self, setting: Setting, candidates: Candidates, folder: SweepFolder, watcher: Watcher
+        self,
+        setting: Setting,
+        candidates: Candidates,
+        folder: SweepFolder,
+        executor: Executor,
+        watcher: Watcher,
     ) -> None:
         self._setting, self._file, self._candidates = setting, setting.file, candidates
-        self._folder, self._watcher = folder, watcher
-        self._executor = setting.executor()
-        self._manifest = manifest_for(setting, folder)
-        if not folder.trials():  # its space may have changed
-            folder.journal.unlink(missing_ok=True)
-        folder.write_manifest(self._manifest)
+        self._folder, self._executor, self._watcher = folder, executor, watcher
         self._runner = Runner(setting.file, folder, self._executor, watcher)
         self._search = Search(setting, candidates, folder.journal)
         self._began = time.monotonic()
@@ -98,23 +62,25 @@ class Sweep:
         self._stale, self._redraw_at = True, 0.0
 
     def run(self) -> SweepRecord:
-        if self._runner.trials:
-            self._watcher.note(f"Resuming after {len(self._runner.trials)} trials.")
+        if count := len(self._runner.trials):
+            self._watcher.note(f"Resuming, with {count} trial{'s' * (count > 1)} in the folder.")
         self._agree_on_cost()
-        why = "Interrupted. The same command resumes the sweep."
         try:
             self._runner.recover()
             self._search.catch_up(self._searched)
-            why = " ".join(filter(None, [self._explore(), self._follow_up()]))
+            return self._conclude(self._explore(), self._follow_up())
         except BaseException:
             self._runner.cancel_all()
+            with suppress(OSError):  # the disk may be full, or the terminal gone
+                self._conclude(INTERRUPTED)
+                self._watcher.note(INTERRUPTED)
             raise
-        finally:
-            text = f"{self._finding()} {why}".strip()
-            self._folder.write_manifest(self._manifest.model_copy(update={"conclusion": text}))
-            resources.discard_beaten_checkpoints(self._file, self._runner.trials)
-            record = self._draw(running=False)
-        return record
+
+    def _conclude(self, *reasons: str | None) -> SweepRecord:
+        text = " ".join(filter(None, [self._finding(), *reasons]))
+        resources.discard_beaten_checkpoints(self._file, self._runner.trials)
+        self._folder.write_manifest(self._folder.manifest().model_copy(update={"conclusion": text}))
+        return self._draw(running=False)
 
     @property
     def _searched(self) -> list[Trial]:
@@ -137,19 +103,20 @@ class Sweep:
         file = self._file
         if repeated := conclusion.repeated_failure(self._recent):
             return repeated
+        if self._setting.measures and conclusion.has_no_accuracy(file, self._searched):
+            return "The data is synthetic, so there is nothing to tune. Name yours under `options`."
         if len(self._searched) >= file.trials:
             if not self._runner.busy and self._search.settled(self._searched):
                 return conclusion.nothing_better(file, self._searched)
-            return f"Stopped at the limit of {file.trials} trials; --trials raises it."
+            return f"Stopped at the trial limit of {file.trials}, which --trials raises."
         if file.time_limit and time.monotonic() - self._began > file.time_limit:
             return "Stopped at the time limit. The same command resumes the sweep."
         return None
 
     def _slots(self) -> int:
         """Traces and CPU ranks share the cores, so they take turns unless `max-jobs` is set."""
-        if not self._searched:
-            return 1
-        if not (self._setting.accelerated or self._file.executor.max_jobs):
+        sharing = self._setting.local and not self._setting.accelerated
+        if not self._searched or (sharing and not self._file.executor.max_jobs):
             return 1
         widest = max(self._runner.flying or self._searched[-1:], key=lambda t: t.job.gpus)
         return self._executor.slots(widest.request)
@@ -164,7 +131,7 @@ class Sweep:
             return "The sampler has stopped proposing valid jobs that are new."
         self._setting.check(proposal.job)
         request = self._setting.request(proposal.job)
-        entry = Entry(number=number, predicted=predict(request), params=proposal.params)
+        entry = Entry(number=number, predicted=Prediction.of(request), params=proposal.params)
         if obstacle := self._start(entry, request):
             self._search.withdraw(number)
         return obstacle
@@ -175,14 +142,9 @@ class Sweep:
             return (
                 f"Another trial could exceed the cap of {self._file.device_hours:g} device-hours."
             )
-        if self._setting.local and request.workload != "command":
-            if request.device == "cpu" and (
-                lack := resources.lack_of_host_memory(request, entry.predicted)
-            ):
-                return lack
-            flying = self._runner.flying
-            if lack := resources.lack_of_disk(self._folder.path, entry.predicted, flying):
-                return lack
+        flying = self._runner.flying
+        if lack := resources.lack(self._setting, self._folder, request, entry.predicted, flying):
+            return lack
         self._executor.slots(request)  # refuses a job that can never get its devices
         self._runner.start(entry, request)
         self._stale = True
@@ -217,7 +179,7 @@ class Sweep:
         request = (
             miniature(winner.request)
             if self._setting.stands_in
-            else final_request(self._setting, winner.request, self._executor.paid)
+            else self._setting.final_request(winner.job, self._executor.paid)
         )
         if request is None:
             return None
@@ -225,7 +187,9 @@ class Sweep:
         if any(t.passed and t.request.train_samples == request.train_samples for t in earlier):
             return None
         number = self._runner.next_number
-        entry = Entry(number=number, role=role, predicted=predict(request), follows=winner.number)
+        entry = Entry(
+            number=number, role=role, predicted=Prediction.of(request), follows=winner.number
+        )
         if obstacle := self._start(entry, request):
             return obstacle
         self._wait_for_a_trial()
@@ -249,15 +213,11 @@ class Sweep:
     def _agree_on_cost(self) -> None:
         if not self._executor.paid:
             return
-        request = self._setting.request(
-            self._candidates.smallest().replace(gpus=self._setting.cluster.gpus)
-        )
-        done = sum(not trial.unfinished for trial in self._searched)
-        requests = [request] * max(self._file.trials - done, 0)
-        if final := final_request(self._setting, request, paid=True):
-            requests.append(final)
-        if requests:
-            self._watcher.confirm(resources.worst_case(self._file, self._executor, requests))
+        widest = self._candidates.smallest(most_devices=True)
+        trials = self._runner.trials
+        settled = bool(trials) and self._search.settled(self._searched)
+        if cost := resources.worst_case(self._setting, self._executor, widest, trials, settled):
+            self._watcher.confirm(cost)
 
     def _draw(self, running: bool) -> SweepRecord:
         from reports.leaderboard import write_leaderboard  # pandas and matplotlib load slowly

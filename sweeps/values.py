@@ -5,7 +5,16 @@ from __future__ import annotations
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from planner.sizes import parse_count
 
@@ -44,13 +53,24 @@ Count = Annotated[int, BeforeValidator(_count), Field(gt=0)]
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _only_a_switch_is_true(cls, value: Any, info: ValidationInfo) -> Any:
+        """Pydantic would take true for the number 1."""
+        if (
+            isinstance(value, bool)
+            and cls.model_fields[str(info.field_name)].annotation is not bool
+        ):
+            raise ValueError("this is no switch. Give it a number or a word")
+        return value
+
 
 class Range(Section):
-    """Whole numbers from `min` to `max`, or real ones if a bound has a fraction."""
+    """Whole numbers from `min` to `max`, or real ones if a bound is written like 1.0 or 1e-4."""
 
-    min: int | float
-    max: int | float
-    step: int | float | None = None
+    min: int | FiniteFloat
+    max: int | FiniteFloat
+    step: int | FiniteFloat | None = None
     log: bool = False
 
     @model_validator(mode="after")
@@ -67,7 +87,7 @@ class Range(Section):
 
     @property
     def whole(self) -> bool:
-        return all(float(bound).is_integer() for bound in (self.min, self.max, self.step or 1))
+        return all(isinstance(bound, int) for bound in (self.min, self.max, self.step or 1))
 
     def values(self) -> range:
         return range(int(self.min), int(self.max) + 1, int(self.step or 1))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import signal
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -75,6 +77,12 @@ def run_command(
     trials: Annotated[
         int | None, typer.Option(metavar="N", help="The most trials, counting earlier runs.")
     ] = None,
+    retry_failed: Annotated[
+        bool,
+        typer.Option(
+            "--retry-failed", help="Run again each trial that failed other than by device-oom."
+        ),
+    ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print what the next trial would submit, and stop.")
     ] = False,
@@ -93,11 +101,13 @@ def run_command(
     """
     from goingbig.cli.sweep_live import Terminal
     from goingbig.cli.sweep_view import screen
+    from sweeps.dry_run import describe_next
     from sweeps.file import load
     from sweeps.folder import SweepFolder
     from sweeps.resume import default_folder
     from sweeps.setting import choose_setting
     from sweeps.standings import succeeded
+    from sweeps.sweep import run_sweep
 
     if trials is not None and trials < 1:
         raise InputError(f"--trials must be at least 1, not {trials}.")
@@ -108,8 +118,6 @@ def run_command(
     setting = choose_setting(sweep_file, device.value, gpus, mem)
     folder = SweepFolder(out or default_folder(setting))
 
-    from sweeps.sweep import describe_next, run_sweep
-
     with Terminal(agreed=yes, stderr=dry_run) as terminal:
         if shipped:
             terminal.note(f"There is no {file} here, so the shipped recipe of that name is used.")
@@ -117,8 +125,8 @@ def run_command(
         if dry_run:
             print(describe_next(setting, folder, terminal))
             return
-        _interrupt_on(signal.SIGTERM, signal.SIGHUP)
-        record = run_sweep(setting, folder, terminal)
+        with _interrupted_by(signal.SIGTERM, signal.SIGHUP):
+            record = run_sweep(setting, folder, terminal, retry_failed)
     print()
     text.show(screen(record, folder))
     raise typer.Exit(0 if succeeded(record) else 1)
@@ -185,15 +193,21 @@ def report(
     print(f"Wrote {output}")
 
 
-def _interrupt_on(*signals: signal.Signals) -> None:
+@contextmanager
+def _interrupted_by(*signals: signal.Signals) -> Iterator[None]:
     """End on these as on Ctrl-C, by cancelling the trials. Under nohup, SIGHUP stays ignored."""
-    for number in signals:
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
+    fatal = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
-def main() -> None:
-    run(app, "sweep", sys.argv[1:] or ["--help"])
+def main(args: Sequence[str] | None = None) -> None:
+    run(app, "sweep", (sys.argv[1:] if args is None else args) or ["--help"])
 
 
 if __name__ == "__main__":

@@ -13,13 +13,15 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from goingbig.cli import text
-from goingbig.cli.sweep_view import evidence_in_words, near, outcome_in_a_word
+from goingbig.cli.sweep_view import evidence_in_words, near
 from launch.trial import RankReport, Result
 from planner.errors import InputError
 from planner.job import Job
 from planner.sizes import format_count, format_mib
-from sweeps.folder import SweepFolder, Trial
+from reports.wording import outcome_in_a_word, split_in_words
+from sweeps.folder import SweepFolder
 from sweeps.setting import Setting
+from sweeps.trial import Trial
 
 LONGEST_CAUSE = 300  # characters; the trial's folder has all of it
 ROLES = {"miniature": "a miniature", "final": "the final run"}
@@ -117,11 +119,9 @@ def _title(trial: Trial) -> str:
 
 
 def _describe(job: Job) -> str:
-    sizes = {"tensor": job.tp, "pipeline": job.pp, "context": job.cp, "data": job.dp}
-    split = [f"{name} {size}" for name, size in sizes.items() if size > 1] or ["one device"]
     shape = f"{job.model.num_layers} layers x {job.model.hidden_size}"
     batch = f"batch {job.training.micro_batch_size} of {job.global_batch}"
-    return ", ".join([shape, *split, batch])
+    return f"{shape}, {split_in_words(job)}, {batch}"
 
 
 def _details(trial: Trial) -> str:

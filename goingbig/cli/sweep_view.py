@@ -7,17 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from goingbig.cli import text
-from launch.trial import Result
 from planner import flags
 from planner.estimate import EVIDENCE_IN_WORDS, Evidence
-from planner.job import Job
 from planner.sizes import format_count, format_mib
 from reports.records import Objective, SweepRecord, TrialRecord
 from reports.redact import Redactor
+from reports.tradeoffs import Scale, front, scaling
+from reports.wording import learning_rate, outcome_in_a_word
 from sweeps.folder import SweepFolder
-from sweeps.standings import Scale, front, scaling
 
-ESTIMATED_OUTCOMES = {"passed": "fits", "device-oom": "too-big", "cancelled": "unsure"}
 RECOMPUTE = {"full": "full", "selective": "sel.", None: "none"}
 MARKS = {"miniature": "m", "final": "f"}
 
@@ -31,7 +29,7 @@ CELLS: dict[str, Cell] = {
     "seq": lambda t: str(t.request.job.training.seq_length),
     "batch": lambda t: f"{t.request.job.training.micro_batch_size}/{t.request.job.global_batch}",
     "recomp": lambda t: RECOMPUTE[t.request.job.training.recompute_granularity],
-    "lr": lambda t: _rate(t.request.job),
+    "lr": lambda t: f"{rate:.2g}" if (rate := learning_rate(t.request.job)) else "",
     "predicted": lambda t: format_mib(t.predicted_peak_mib),
     "peak": lambda t: _peak(t),
     "tokens/s": lambda t: _score(t, "throughput", ",.0f"),
@@ -59,12 +57,6 @@ def evidence_in_words(grade: Evidence) -> str:
     return f"{grade}: {EVIDENCE_IN_WORDS[grade]}"
 
 
-def outcome_in_a_word(result: Result) -> str:
-    """A job that was only estimated has neither passed nor died."""
-    estimated = result.evidence == "estimated"
-    return ESTIMATED_OUTCOMES[result.outcome] if estimated else result.outcome
-
-
 def to_json(record: SweepRecord) -> dict[str, Any]:
     def trial_json(trial: TrialRecord) -> dict[str, Any]:
         result = trial.result
@@ -79,7 +71,7 @@ def to_json(record: SweepRecord) -> dict[str, Any]:
             "objectives": record.objectives,
             "running": record.running,
             "conclusion": record.conclusion,
-            "front": [trial.number for trial in front(record)],
+            "front": [trial.number for trial in front(record.trials)],
             "scaling": [vars(scale) for scale in scaling(record)],
             "notes": record.notes,
             "environment": record.environment,
@@ -121,7 +113,7 @@ def _trials(record: SweepRecord) -> str:
     if not record.trials:
         return ""
     marks = {trial.number: MARKS.get(trial.role, "") for trial in record.trials}
-    marks |= {trial.number: "+" for trial in front(record)}
+    marks |= {trial.number: "+" for trial in front(record.trials)}
     marks |= {record.best.number: "*"} if record.best else {}
     columns = {"#": lambda trial: f"{marks[trial.number]}{trial.number}"} | _columns(record)
     rows = [list(columns), *([cell(t) for cell in columns.values()] for t in record.trials)]
@@ -153,18 +145,10 @@ def _score(trial: TrialRecord, objective: Objective, form: str) -> str:
     return format(trial.scores[objective], form) if objective in trial.scores else ""
 
 
-def _rate(job: Job) -> str:
-    words = flags.carried_value(job, "lr")
-    try:
-        return f"{float(words[0]):.2g}" if words else ""
-    except ValueError:
-        return ""
-
-
 def _peak(trial: TrialRecord) -> str:
     """A job that died never reached its peak."""
     peak_mib = trial.result.measured_peak_mib
-    return format_mib(peak_mib) if peak_mib and trial.result.outcome == "passed" else ""
+    return format_mib(peak_mib) if peak_mib and trial.passed else ""
 
 
 def _scaling(scales: list[Scale]) -> str:

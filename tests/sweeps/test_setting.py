@@ -1,0 +1,82 @@
+"""Where a sweep runs, given what the machine has, and the miniature that stands in."""
+
+import pytest
+
+from launch import support
+from planner import rules
+from planner.budget import Budget
+from planner.errors import InputError
+from sweeps.file import parse
+from sweeps.miniature import MOST_RANKS, miniature
+from sweeps.setting import choose_setting
+from sweeps.trial import Prediction
+from tests.support.jobs import job
+
+TWO_CARDS = "budget: {gpus: 2, mem: 40G}"
+
+
+@pytest.mark.parametrize(
+    ("text", "found", "device", "evidence", "stands_in"),
+    [
+        (TWO_CARDS, None, "auto", "traced", True),
+        (TWO_CARDS, None, "virtual", "traced", False),
+        (TWO_CARDS, None, "cpu", "cpu", False),
+        (TWO_CARDS, None, "cuda", "device", False),
+        (TWO_CARDS, Budget(gpus=2, mem="40G"), "auto", "device", False),
+        (TWO_CARDS, Budget(gpus=8, mem="80G"), "auto", "device", False),
+        (TWO_CARDS, Budget(gpus=1, mem="40G"), "auto", "traced", True),
+        (TWO_CARDS, Budget(gpus=2, mem="24G"), "auto", "traced", True),
+        ("budget: {neuron-cores: 2}", None, "auto", "estimated", True),
+        ("budget: {neuron-cores: 2}", Budget(gpus=2, mem="40G"), "auto", "estimated", True),
+        ("budget: {neuron-cores: 2}", Budget(neuron_cores=32), "auto", "device", False),
+        (TWO_CARDS + "\nexecutor: slurm", None, "auto", "device", False),
+    ],
+)
+def test_only_the_local_executor_falls_back(monkeypatch, text, found, device, evidence, stands_in):
+    monkeypatch.setattr("sweeps.setting.detect", lambda: found and found.cluster())
+    setting = choose_setting(parse(text), device)
+    assert (setting.evidence, setting.stands_in) == (evidence, stands_in)
+    assert stands_in == any("miniature" in note for note in setting.notes)
+
+
+def test_a_device_that_does_not_suit_the_budget_is_refused():
+    with pytest.raises(InputError, match="--device neuron does not suit"):
+        choose_setting(parse(TWO_CARDS), "neuron")
+
+
+def test_the_command_line_replaces_the_budget():
+    cluster = choose_setting(parse(TWO_CARDS), "cpu", gpus=4, mem="400M").cluster
+    assert (cluster.gpus, cluster.budget_mib, cluster.device.kind) == (4, 400, "cpu")
+
+
+TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "args"),
+    [
+        (1, ""),
+        (2, f"--fp16 {TP} 2 --sequence-parallel --recompute-granularity full"),
+        (2, f"--fp16 {PP} 2 --global-batch-size 20 --num-layers-per-virtual-pipeline-stage 3"),
+        (2, f"--bf16 {PP} 2 --decoder-last-pipeline-num-layers 10"),
+        (2, "--recompute-granularity full --recompute-method block --recompute-num-layers 20"),
+        (2, "--bf16 --use-distributed-optimizer --global-batch-size 256"),
+        (4, f"--bf16 {TP} 4 --group-query-attention --num-query-groups 4 --swiglu"),
+        (8, "--bf16 --num-experts 8 --expert-model-parallel-size 4 --disable-bias-linear"),
+        (8, "--bf16 --context-parallel-size 2"),
+        (512, f"--bf16 {TP} 8 {PP} 8 --global-batch-size 1024"),
+    ],
+)
+def test_a_miniature_is_small_and_keeps_the_layout_and_precision(gpus, args):
+    full = job(args, gpus=gpus)
+    request = miniature(choose_setting(parse(TWO_CARDS), gpus=gpus).request(full))
+    small = request.job
+    rules.check(small)
+    support.check(small, "cpu")
+    assert (request.device, small.precision) == ("cpu", full.precision)
+    assert small.training.recompute_granularity == full.training.recompute_granularity
+    assert (small.tp > 1, small.pp > 1) == (full.tp > 1, full.pp > 1)
+    if gpus <= MOST_RANKS:
+        assert (small.gpus, small.tp, small.pp) == (gpus, full.tp, full.pp)
+    assert small.gpus <= MOST_RANKS
+    assert Prediction.of(request).peak_mib < 100
