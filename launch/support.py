@@ -7,6 +7,7 @@ from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
 
+from launch import huggingface
 from launch.trial import DeviceName
 from planner import flags, kernels, pipeline
 from planner.errors import InputError
@@ -42,7 +43,7 @@ def as_runnable(settings: Settings, device: DeviceName) -> Settings:
     A plan made from the result describes what will really run here. What `settings` state is
     kept, so `unsupported` may still refuse it.
     """
-    if device == "neuron":
+    if device == "neuron" or settings.get("stack") == "transformers":
         return settings
     lacking: Settings = {
         name: False
@@ -56,8 +57,8 @@ def as_runnable(settings: Settings, device: DeviceName) -> Settings:
 
 def unsupported(job: Job, device: DeviceName) -> str | None:
     """Why the worker cannot run this job on this device, or None if it can."""
-    if device == "neuron":
-        return None
+    if device == "neuron" or job.stack == "transformers":
+        return next(huggingface.objections(job, device), None)
     return next(_objections(job, device), None)
 
 

@@ -102,6 +102,7 @@ class RankReport(Stored):
     largest_tensors_mib: dict[str, float] = {}  # alive at the peak
     software: dict[str, str] = {}  # versions, the card, and the attention and Adam that ran
     notes: list[str] = []
+    evidence: Evidence | None = None  # if lower than its device's, as on XLA's CPU backend
 
 
 class Ending(Stored):

@@ -119,6 +119,8 @@ class Job:
 
     @cached_property
     def padded_vocabulary(self) -> Num:
+        if self.stack == "transformers":
+            return self.vocabulary
         return round_up(self.vocabulary, self.model.make_vocab_size_divisible_by * self.tp)
 
     # The layout
@@ -195,7 +197,7 @@ class Job:
     @property
     def transformer_engine(self) -> bool:
         training = self.training
-        if training.spec == "local" or self.stack == "megatron-lm-2021":
+        if training.spec == "local" or self.stack in ("megatron-lm-2021", "transformers"):
             return False
         if training.transformer_impl is None:
             return self.stack == "megatron-core"

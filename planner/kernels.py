@@ -93,6 +93,8 @@ def describe_attention(job: Job, device: Device) -> str:
     kind = attention(job, device)
     if device.kind == "neuron":
         return "flash attention" if kind == "flash" else "compiled by Neuron"
+    if job.stack == "transformers":
+        return "Hugging Face eager"
     if kind == "local":
         return f"Megatron local, {'fused' if fused_softmax(job, device) else 'torch'} softmax"
     return f"Transformer Engine {kind}" if job.transformer_engine else "flash attention"

@@ -103,6 +103,8 @@ def _head(job: Job, tp: Num) -> Num:
     count = _norm(job, hidden)
     if job.family == "bert":
         dense = Matrix(hidden, hidden, bias=True).parameters
+        if model.num_labels is not None:  # the pooler and the classifier
+            return count + dense + Matrix(hidden, model.num_labels, bias=True).parameters
         count = count + dense + _norm(job, hidden) + job.padded_vocabulary // tp  # masked words
         if model.bert_binary_head:
             count = count + dense + Matrix(hidden, 2, bias=True).parameters  # next sentence

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Family = Literal["gpt", "bert"]
-Stack = Literal["megatron-core", "megatron-lm-2023", "megatron-lm-2021"]
+Stack = Literal["megatron-core", "megatron-lm-2023", "megatron-lm-2021", "transformers"]
 Dtype = Literal["fp32", "fp16", "bf16", "fp8"]
 
 
@@ -50,6 +50,7 @@ class Model:
     attention_dropout: float = 0.1
     hidden_dropout: float = 0.1
     bert_binary_head: bool = spelt("bert-no-binary-head", True)  # next-sentence prediction
+    num_labels: int | None = None  # a classifier's classes: the one setting that is not Megatron's
 
     # Mixture of experts
     num_experts: int | None = None

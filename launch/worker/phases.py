@@ -97,13 +97,16 @@ class Trial:
             applied += step.applied
             skips_in_a_row = 0 if step.applied else skips_in_a_row + 1
             if self.has_data:
-                timed = self.workload.full_batch and step.applied and applied > WARM_UP_STEPS
+                warm = applied > WARM_UP_STEPS and not step.compiled
+                timed = self.workload.full_batch and step.applied and warm
                 self.reporter.add(
                     optimizer_steps=applied,
                     skipped_steps=index + 1 - applied,
                     losses=[step.loss],
                     step_ms=[milliseconds] if timed else [],
                 )
+            if step.ends_epoch:
+                self.evaluate()
             if skips_in_a_row == MOST_SKIPS:
                 reason = (
                     f"{MOST_SKIPS} steps in a row were skipped: the gradients overflow in fp16."

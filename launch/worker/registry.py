@@ -16,10 +16,14 @@ DEVICES = {
     "cuda": "cuda:Cuda",
     "cpu": "cpu:Cpu",
     "virtual": "virtual:Virtual",
+    "neuron": "neuron:Neuron",
 }
 WORKLOADS = {
     "gpt": "gpt:Gpt",
     "bert": "bert:Bert",
+    "finetune": "huggingface.finetune:Finetune",
+    "transformers gpt": "huggingface.pretraining:Gpt",
+    "transformers bert": "huggingface.pretraining:Bert",
 }
 
 
@@ -28,6 +32,8 @@ def make_device(request: Request, place: Place) -> Device:
 
 
 def make_workload(request: Request, device: Device) -> Workload:
-    """Megatron's workloads follow the job's family."""
-    name = request.job.family if request.workload in ("gpt", "bert") else request.workload
+    """The job says which: its family, its stack, and whether it is a classifier."""
+    job, name = request.job, str(request.job.family)
+    if job.stack == "transformers":
+        name = "finetune" if job.model.num_labels else f"transformers {name}"
     return resolve_name(f"launch.worker.workloads.{WORKLOADS[name]}")(request, device)

@@ -8,10 +8,11 @@ import traceback
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
+from launch import support
 from launch.diagnosis import classify
 from launch.folder import TrialFolder
 from launch.trial import Phase, Request
-from launch.worker import registry
+from launch.worker import precompile, registry
 from launch.worker.phases import Failure, Trial
 from launch.worker.place import Place
 from launch.worker.reporter import Reporter
@@ -31,6 +32,9 @@ def run(folder: TrialFolder) -> bool:
         places = [place_of_stage(request, stage) for stage in _traced_stages(request)]
     else:
         places = [Place.from_environment(os.environ, shared=folder.path / "ranks")]
+    if precompile.is_asked_for(request):
+        precompile.extract_graphs(request, places[0])
+        return True
     reporters = [Reporter(folder, place.rank, place.stage(request.job)) for place in places]
     for place, reporter in zip(places, reporters, strict=True):
         run_rank(request, place, reporter)
@@ -75,8 +79,10 @@ def run_rank(request: Request, place: Place, reporter: Reporter) -> Device | Non
 
 
 def _check(request: Request, place: Place) -> None:
-    if request.workload != "finetune":
-        rules.check(request.job)
+    rules.check(request.job)
+    support.check(request.job, request.device)
+    if request.workload == "finetune" and not request.job.model.num_labels:
+        raise InputError("Fine-tuning needs the stack `transformers`, and --num-labels.")
     if place.size != request.job.gpus:
         raise InputError(f"The job is for {request.job.gpus} ranks, but {place.size} were started.")
 

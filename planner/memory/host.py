@@ -14,6 +14,8 @@ PROCESS_MIB = 3072
 
 
 def _saved_bytes(job: Job) -> int:
+    if job.stack == "transformers":  # its only weights are fp32
+        return 4 + state.moment_bytes(job)
     return job.element_bytes + state.master_weight_bytes(job) + state.moment_bytes(job)
 
 

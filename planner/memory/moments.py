@@ -9,6 +9,7 @@ import numpy as np
 
 from planner import kernels, pipeline
 from planner.hardware import MIB, Cluster, Device
+from planner.huggingface import memory as huggingface
 from planner.job import Job, Num
 from planner.memory import ends, overhead
 from planner.memory.attention import scores
@@ -38,6 +39,8 @@ class Timeline:
 
 def timeline(job: Job, cluster: Cluster, stage: Num) -> Timeline:
     mine = share(job, stage)
+    if job.stack == "transformers":
+        return _of_hugging_face(job, cluster, mine)
     held, layers = state(job, mine), activations(job, cluster.device, stage, mine)
     training = _training(job, stage, mine, layers)
     resting = _resting(job, mine, layers)
@@ -50,6 +53,14 @@ def timeline(job: Job, cluster: Cluster, stage: Num) -> Timeline:
         "reused buffers": _reused_buffers(job, cluster.device, mine),
     }
     return Timeline(mine, always, moments, _largest_block(job, cluster.device, mine))
+
+
+def _of_hugging_face(job: Job, cluster: Cluster, mine: Share) -> Timeline:
+    workspaces = {"library workspaces": overhead.workspace_mib(job, cluster) * MIB}
+    # The one stage is an axis too.
+    always = {name: mine.first * size for name, size in huggingface.lasting(job).items()}
+    moments, block = huggingface.moments(job), huggingface.largest_block(job)
+    return Timeline(mine, always | workspaces, moments, block)
 
 
 def _building(job: Job, mine: Share, held: State) -> Tensors:

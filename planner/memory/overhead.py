@@ -9,6 +9,7 @@ from planner.job import Job, Num
 from planner.kernels import HOPPER
 
 CONTEXT_MIB = {"megatron-core": 550, "megatron-lm-2023": 1000, "megatron-lm-2021": 1000}
+CONTEXT_MIB["transformers"] = CONTEXT_MIB["megatron-core"]
 """The CUDA context with its kernels. The older figure is the least that the failure in
 NVIDIA/Megatron-LM#525 allows. CUDA 12 loads kernels only as needed; that figure is assumed."""
 

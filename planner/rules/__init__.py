@@ -8,7 +8,7 @@ import numpy as np
 
 from planner.errors import InputError
 from planner.job import Job, Num
-from planner.rules import layout, model, training
+from planner.rules import huggingface, layout, model, training
 from planner.rules.rule import Rule
 
 __all__ = ["check", "valid"]
@@ -33,5 +33,5 @@ def valid(job: Job) -> Num:
 
 
 def _rules(job: Job) -> Iterator[Rule]:
-    for part in (model, layout, training):
+    for part in (model, huggingface, layout, training):
         yield from part.rules(job)

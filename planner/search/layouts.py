@@ -70,6 +70,8 @@ def _parallel_sizes(space: Space, cluster: Cluster) -> Arrays:
         PP: [size for size in splits if size <= deepest],
         CP: [1, *(n for n in splits[1:] if modern and longest >= LEAST_TOKENS_A_CONTEXT_RANK * n)],
     }
+    if space.stack == "transformers":
+        usual = {name: [1] for name in usual}
     rows = cross({}, "gpus", counts)
     for name, sizes in usual.items():
         rows = cross(rows, name, space.values(name, sizes))
@@ -115,7 +117,7 @@ def _variants(space: Space, in_arrays: set[str]) -> list[Settings]:
         SHARDED: [True, False],
         "recompute_granularity": ["full", "selective", None],
     }
-    if space.stack == "megatron-lm-2021":
+    if space.stack in ("megatron-lm-2021", "transformers"):
         usual = {"recompute_granularity": ["full", None]}
     options = {name: values for name, values in usual.items() if not space.sets(name)}
     elsewhere = {*in_arrays, *SHAPE_FIELDS, "global_batch_size"}

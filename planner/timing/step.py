@@ -6,6 +6,7 @@ import numpy as np
 
 from planner import kernels, pipeline
 from planner.hardware import Cluster
+from planner.huggingface import timing as huggingface
 from planner.job import Job, Num
 from planner.memory import state
 from planner.memory.attention import head_widths
@@ -30,11 +31,16 @@ def utilisation(job: Job, cluster: Cluster, milliseconds: Num) -> Num:
     needed = (
         compute.model_operations(job, model.dense_layers, model.expert_layers) * job.tokens_per_step
     )
+    if job.stack == "transformers":
+        needed = huggingface.step_operations(job)
     return needed / (milliseconds * job.gpus * (rates.peak_flops(job, cluster.device) / 1000))
 
 
 def step_parts(job: Job, cluster: Cluster) -> Seconds:
     """The slowest stage sets the pace, and the others fill and drain the pipeline."""
+    if job.stack == "transformers":
+        parts = huggingface.step_parts(job, cluster)
+        return {name: seconds * cluster.step_factor for name, seconds in parts.items()}
     stage = pipeline.peak_stages(job, job.dimensions)
     mine, chunks = share(job, stage), pipeline.virtual_stages(job)
     rerun = recomputed_fraction(job, pipeline.layers_on(job, stage) / chunks)

@@ -35,8 +35,9 @@ class Entry:
 
     @property
     def source(self) -> str:
-        """The line of Megatron that asked for it."""
-        return f"{self.file.rpartition('/megatron/core/')[2]}:{self.line}" if self.file else ""
+        """The line of the model that asked for it."""
+        file = self.file.rpartition("/megatron/core/")[2].rpartition("/transformers/models/")[2]
+        return f"{file}:{self.line}" if file else ""
 
     def __str__(self) -> str:
         if not self.shape:
@@ -177,7 +178,7 @@ class Ledger:
 def _megatron_line() -> tuple[str, int]:
     frame: FrameType | None = sys._getframe(2)
     while frame and "/worker/workloads/" not in (file := frame.f_code.co_filename):
-        if "/megatron/core/" in file:
+        if "/megatron/core/" in file or "/transformers/models/" in file:
             return file, frame.f_lineno
         frame = frame.f_back
     return "", 0

@@ -8,6 +8,8 @@
 | `transformer_engine` | cpu, virtual | a stand-in that allocates as the Engine does        |
 | `gloo`               | cpu          | collectives of unequal parts                        |
 | `no_data`            | virtual      | absent ranks, and choices that depend on the data   |
+| `autocast`           | cpu, virtual | CUDA's rules for mixed precision                    |
+| `alone`              | with data    | a corpus's indices without a shared disk            |
 
 Megatron's modules differ by release, so a patch of something that is not there does nothing.
 """

@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -65,6 +66,8 @@ def _redirect_tensors(undo: ExitStack, device: torch.device) -> None:
         named = not args and not kw and CUDA_TYPE_NAMES.get(tensor.dtype)
         return named or convert(tensor, *args, **kw)
 
+    # `with torch.device(...)` lists the factories when first used, and must find the real ones.
+    import_module("torch.utils._device")._device_constructors()
     for name in FACTORIES:
         wrap(undo, torch, name, make)
     wrap(undo, torch.Tensor, "to", move)

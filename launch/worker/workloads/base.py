@@ -12,6 +12,8 @@ from typing import Protocol
 class Step:
     loss: float  # before the update, and the same on every rank
     applied: bool  # False if the loss scaler skipped the update
+    compiled: bool = False  # it includes compilation, so its time says nothing
+    ends_epoch: bool = False  # with more to come: evaluate now, so that a sweep can prune
 
 
 class Workload(Protocol):

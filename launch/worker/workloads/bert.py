@@ -11,13 +11,14 @@ from megatron.core.models.bert import bert_layer_specs
 from megatron.core.models.bert.bert_model import BertModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 
-from launch.worker.workloads.data import MaskedPairs, Sample, Source
+from launch.worker.workloads.data import Sample, Source
 from launch.worker.workloads.pretraining import Loss, Pretraining
+from launch.worker.workloads.sources import pretraining_source
 
 
 class Bert(Pretraining):
     def make_source(self) -> Source:
-        return MaskedPairs(self.job, self.request.seed)
+        return pretraining_source(self.request)
 
     def make_model(self, config: Any, first: bool, last: bool, chunk: int | None) -> BertModel:
         model = self.job.model

@@ -12,13 +12,14 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.process_groups_config import ProcessGroupCollection
 
-from launch.worker.workloads.data import NextWords, Sample, Source
+from launch.worker.workloads.data import Sample, Source
 from launch.worker.workloads.pretraining import Loss, Pretraining
+from launch.worker.workloads.sources import pretraining_source
 
 
 class Gpt(Pretraining):
     def make_source(self) -> Source:
-        return NextWords(self.job, self.request.seed)
+        return pretraining_source(self.request)
 
     def make_model(self, config: Any, first: bool, last: bool, chunk: int | None) -> GPTModel:
         model, options = self.job.model, {"normalization": self.job.model.normalization}

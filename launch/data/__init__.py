@@ -1,0 +1,91 @@
+"""Users' data, read without torch, so that a fault in it is found before any trial starts."""
+
+from __future__ import annotations
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from launch.data import corpus, encoder, shards
+from launch.data.options import Finetuning
+from launch.huggingface import Tuning
+from launch.trial import Request
+from planner import flags
+from planner.errors import InputError
+from planner.job import Job, Settings
+
+__all__ = ["check_data", "finetune_settings", "has_data_path"]
+
+
+def has_data_path(job: Job) -> bool:
+    return bool(flags.carried_value(job, "data-path"))
+
+
+def check_data(request: Request, remote: bool = False) -> None:
+    """Raise an InputError, with its place, for the first fault in the request's data.
+
+    With `remote`, the data may be on another machine, and what is not here is passed over.
+    """
+    job = request.job
+    if request.workload == "command":
+        return
+    if job.stack == "transformers":
+        Tuning.of(job)
+    if request.workload == "finetune":
+        _check_finetuning(Finetuning.of(request.options), job, remote)
+    elif has_data_path(job) and job.family == "gpt":
+        for prefix in corpus.blend(job)[0]:
+            if not remote or Path(f"{prefix}.idx").exists():
+                corpus.check(prefix, job)
+    elif has_data_path(job):
+        words = flags.carried_value(job, "data-path") or []
+        if not remote or all(Path(word).expanduser().exists() for word in words):
+            shards.check(job)
+
+
+def finetune_settings(options: dict[str, Any], fixed: Settings) -> Settings:
+    """What the options say of the job, where `fixed` does not: its classes and its shape."""
+    finetuning = Finetuning.of(options)
+    found: Settings = {}
+    if "num_labels" not in fixed:
+        found["num_labels"] = len(finetuning.labels()) or 2
+    if finetuning.model and "num_layers" not in fixed:
+        found |= encoder.shape(finetuning.model)
+        found["seq_length"] = min(128, found["max_position_embeddings"])
+    return found
+
+
+def _check_finetuning(options: Finetuning, job: Job, remote: bool) -> None:
+    if has_data_path(job):
+        raise InputError("Fine-tuning takes no `data-path`. Name the data under `options`.")
+    tables = options.tables
+    if not tables or (remote and not all(table.path.exists() for table in tables)):
+        return
+    labels = options.labels()
+    for table in tables:
+        for _ in table.examples(labels):
+            pass
+    if len(labels) != job.model.num_labels:
+        raise InputError(
+            f"{tables[0].path} has {len(labels)} labels, but `num-labels` is "
+            f"{job.model.num_labels}. Change that, or remove it."
+        )
+    assert options.model is not None
+    if not remote or Path(options.model).expanduser().exists():
+        encoder.check_shape(options.model, job)
+    if (path := options.encoder_checkpoint) and (not remote or path.exists()):
+        _check_archive(path)
+
+
+def _check_archive(path: Path) -> None:
+    """Since torch 1.6 a checkpoint is a zip archive, whose table of contents comes last."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(2)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if not start.startswith(b"\x80") and not zipfile.is_zipfile(path):  # older ones are pickles
+        raise InputError(
+            f"{path} is cut short at byte {path.stat().st_size:,}, or is no torch checkpoint. "
+            "Copy it again."
+        )

@@ -1,0 +1,163 @@
+"""Labelled texts in TSV, CSV or JSON Lines, read a line at a time."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from planner.errors import InputError
+
+Column = int | str
+"""A name in the header; or, in a file without a header, a number from 1."""
+
+Rows = Iterator[tuple[int, list[Any]]]
+"""Each row's line number and cells."""
+
+MOST_LABELS = 10_000
+LONGEST_LINE = 2**24  # characters
+JSON_LINES = (".jsonl", ".json", ".ndjson")
+
+
+class Example(NamedTuple):
+    texts: tuple[str, ...]
+    label: int
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    texts: tuple[Column, ...]
+    label: Column
+
+    def labels(self) -> tuple[str, ...]:
+        """The distinct labels: numbers in their order, words in the alphabet's."""
+        found: dict[str, str] = {}
+        for line, (*_, cell) in self._cells():
+            label = _label(cell)
+            found.setdefault(label.casefold(), label)
+            if len(found) > MOST_LABELS:
+                raise self._error(line, f"over {MOST_LABELS:,} labels. Check `label-column`.")
+        if len(found) < 2:
+            raise InputError(f"{self.path} has only one label. A classifier needs two or more.")
+        if all(re.fullmatch(r"-?\d{1,18}", label) for label in found):
+            return tuple(sorted(found, key=int))
+        return tuple(found[key] for key in sorted(found))
+
+    def examples(self, labels: Sequence[str]) -> Iterator[Example]:
+        numbers = {label.casefold(): number for number, label in enumerate(labels)}
+        for line, (*texts, cell) in self._cells():
+            number = numbers.get(_label(cell).casefold())
+            if number is None:
+                known = ", ".join(labels[:10]) + ", ..." * (len(labels) > 10)
+                raise self._error(line, f"the label {cell!r:.60} is none of {known}. Correct it.")
+            yield Example(tuple(map(str, texts)), number)
+
+    def _cells(self) -> Rows:
+        """The texts and then the label of every example."""
+        suffix, empty = self.path.suffix.lower(), True
+        if suffix not in (".tsv", ".csv", *JSON_LINES):
+            raise InputError(f"{self.path} should be a .tsv, .csv or .jsonl file.")
+        if suffix in JSON_LINES:
+            rows = self._from_objects()
+        else:
+            rows = self._from_rows(self._tsv() if suffix == ".tsv" else self._csv())
+        for line, cells in rows:
+            if not _label(cells[-1]):
+                raise self._error(line, "the label is empty. Add it, or remove the line.")
+            empty = False
+            yield line, cells
+        if empty:
+            raise InputError(f"{self.path} has no examples.")
+
+    def _from_rows(self, rows: Rows) -> Rows:
+        rows = (row for row in rows if any(cell.strip() for cell in row[1]))
+        if (first := next(rows, None)) is None:
+            return
+        places = [self._place(column, *first) for column in (*self.texts, self.label)]
+        width = len(first[1])
+        for line, cells in chain([first], rows) if isinstance(self.label, int) else rows:
+            if len(cells) <= max(places) or any(cell.strip() for cell in cells[width:]):
+                problem = f"{len(cells)} columns, where line {first[0]} has {width}"
+                raise self._error(line, f"{problem}. Mend the line; the file may be cut short.")
+            yield line, [cells[place] for place in places]
+
+    def _from_objects(self) -> Rows:
+        for line, text in enumerate(self._lines(), 1):
+            if not text.strip():
+                continue
+            try:
+                record = json.loads(text)
+            except (ValueError, RecursionError):
+                record = None
+            if not isinstance(record, dict):
+                raise self._error(line, "not a whole JSON object. Put one object on each line.")
+            names, values = list(record), list(record.values())
+            cells = []
+            for column in (*self.texts, self.label):
+                cells.append(values[self._place(column, line, names)])
+                if not isinstance(cells[-1], str | int | float):
+                    raise self._error(line, f"{column!r} should be text or a number. Correct it.")
+            yield line, cells
+
+    def _place(self, column: Column, line: int, header: list[str]) -> int:
+        if isinstance(column, int) and 1 <= column <= len(header):
+            return column - 1
+        names, wanted = [name.strip().casefold() for name in header], str(column).casefold()
+        if isinstance(column, str) and wanted in names:
+            return header.index(column) if column in header else names.index(wanted)
+        has = ", ".join(f"{name!r:.30}" for name in header[:20])
+        fix = "Check `task`, or `text-columns` and `label-column`."
+        raise self._error(line, f"no column {column!r} among {has}. {fix}")
+
+    def _tsv(self) -> Rows:
+        """As in GLUE, a quote is a character like any other."""
+        for line, text in enumerate(self._lines(), 1):
+            yield line, text.rstrip("\r\n").split("\t")
+
+    def _csv(self) -> Rows:
+        """Spreadsheets in many countries separate with semicolons."""
+        first = next((text for text in self._lines() if text.strip()), "")
+        delimiter = max(",;\t", key=re.sub(r'"[^"]*"', "", first).count)
+        csv.field_size_limit(LONGEST_LINE)
+        reader = csv.reader(self._lines(), delimiter=delimiter, strict=True, skipinitialspace=True)
+        line = 1
+        try:
+            for cells in reader:
+                yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise self._error(line, f"{error}. Check its quotes; it may be cut short.") from None
+
+    def _lines(self) -> Iterator[str]:
+        try:
+            with self.path.open("rb") as file:
+                wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            with self.path.open(encoding="utf-16" if wide else "utf-8-sig", errors=_MARK) as file:
+                for line, text in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
+                    if len(text) == LONGEST_LINE:
+                        raise self._error(line, f"over {LONGEST_LINE:,} characters. Shorten it.")
+                    if "\0" in text:
+                        raise self._error(line, "this is not UTF-8 text. Save the file as UTF-8.")
+                    yield text
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+    def _error(self, line: int, problem: str) -> InputError:
+        return InputError(f"{self.path}, line {line}: {problem}")
+
+
+# A decoder reads ahead, so its own error has no line. This leaves a NUL on the line at fault.
+_MARK = "goingbig-mark"
+codecs.register_error(_MARK, lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+
+
+def _label(cell: Any) -> str:
+    """A data frame writes the label 1 as 1.0."""
+    return re.sub(r"^(-?\d+)\.0*$", r"\1", str(cell).strip())
