@@ -1,6 +1,9 @@
 """What holds for every test."""
 
+import fcntl
 import os
+import subprocess
+import sysconfig
 from functools import cache
 
 import pytest
@@ -20,6 +23,8 @@ def pytest_configure():
         AZURE_CORE_COLLECT_TELEMETRY="false",
         HF_HUB_DISABLE_TELEMETRY="1",
     )
+    # `plan` and `sweep` are this environment's, whether or not it was activated.
+    os.environ["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests and their ranks already share the cores
 
 
@@ -36,3 +41,19 @@ def pytest_runtest_setup(item):
         (needed,) = marker.args or (1,)
         if cuda_devices() < needed:
             pytest.skip(f"needs {needed} CUDA GPU(s); this machine has {cuda_devices()}")
+
+
+@pytest.fixture(scope="session")
+def real_sweep(tmp_path_factory):
+    """The main job's folder. It is run once for all of pytest's workers, so only read it."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with (shared / "real-sweep.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (shared / "real-sweep.done").exists():
+            command = ["sweep", "run", "goingbig.yaml"]
+            hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}  # the same sweep on every machine
+            done = subprocess.run(command, cwd=shared, env=hidden, capture_output=True, text=True)
+            assert done.returncode == 0, done.stdout + done.stderr
+            (shared / "real-sweep.done").touch()
+    return shared / "runs/goingbig"
