@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from functools import cache
@@ -45,6 +46,8 @@ class Flag:
             return text
         if get_origin(kind) is Literal:
             choices = {choice.lower(): choice for choice in get_args(kind)}
+            if _OTHER_WORDS.get(text) in choices:
+                return _OTHER_WORDS[text]
             if text.lower() not in choices:
                 options = ", ".join(get_args(kind))
                 raise InputError(f"--{self.name} cannot be {text!r}. Use one of: {options}.")
@@ -103,15 +106,25 @@ UNMODELLED_VALUES = {
     "optimizer": {"muon", "dist_muon", "adaptive_muon", "lion", "soap", "lamb"},
     "position-embedding-type": {"mrope", "relative", "alibi"},
     "fp8-recipe": {"custom"},
+    "cross-entropy-fusion-impl": {"liger"},
+    "transformer-impl": {"inference_optimized"},
 }
+
+# Megatron Core 0.21 turned this switch on by default, and added these to turn it off.
+TURN_OFF = dict.fromkeys(("no-moe-grouped-gemm", "disable-moe-grouped-gemm"), "moe_grouped_gemm")
+
+_OTHER_WORDS = {"rotary": "rope", "absolute": "learned_absolute"}  # BigScience's, for positions
 
 
 @cache
-def carried_flags() -> dict[str, bool]:
-    """Megatron's other flags, each with whether it changes device memory."""
-    text = files("planner").joinpath("data/other-flags.txt").read_text()
-    names = [name for line in text.splitlines() for name in line.partition("#")[0].split()]
-    return {name.rstrip("!"): name.endswith("!") for name in names}
+def carried_flags(section: str | None = None) -> dict[str, bool]:
+    """Megatron's other flags, each with whether it changes device memory.
+
+    The sections are `current`, `retired` and `forks`.
+    """
+    text = re.sub("#.*", "", files("planner").joinpath("data/other-flags.txt").read_text())
+    lists = re.findall(rf"\[{section or '[a-z]+'}\]([^[]*)", text)
+    return {name.rstrip("!"): name.endswith("!") for name in " ".join(lists).split()}
 
 
 def split(args: Sequence[str]) -> Iterator[tuple[str, list[str], list[str]]]:
@@ -129,8 +142,8 @@ def parse(args: Sequence[str]) -> Settings:
     settings: Settings = {}
     for written, values, words in split(args):
         name = canonical(written)
-        if name in ALIASES:
-            found = parse(ALIASES[name].replace("{}", " ".join(values)).split())
+        if name in ALIASES or name in TURN_OFF:
+            found = _parse_alias(name, values)
         elif name in BY_NAME and _is_modelled(name, values):
             found = {BY_NAME[name].field: BY_NAME[name].convert(values)}
         else:
@@ -138,6 +151,25 @@ def parse(args: Sequence[str]) -> Settings:
             found = {"other_args": tuple(words)}
         settings = merge(settings, found)
     return settings
+
+
+def _parse_alias(name: str, values: list[str]) -> Settings:
+    words = ALIASES.get(name, "").split()
+    if len(values) != words.count("{}"):
+        takes = "one value" if "{}" in words else "no value"
+        raise InputError(f"--{name} takes {takes}, but got {' '.join(values) or 'none'}.")
+    if name in TURN_OFF:
+        return {TURN_OFF[name]: False}
+    return parse([values[0] if word == "{}" else word for word in words])
+
+
+def fields_of(name: str) -> list[str]:
+    """The fields that a flag sets. None, if it is carried."""
+    name = canonical(name)
+    if name in TURN_OFF:
+        return [TURN_OFF[name]]
+    names = re.findall(r"--(\S+)", ALIASES.get(name, f"--{name}"))
+    return [BY_NAME[name].field for name in names if name in BY_NAME]
 
 
 def _is_modelled(name: str, values: list[str]) -> bool:
@@ -157,7 +189,7 @@ def canonical(name: str) -> str:
 
 def _refuse_misspelling(name: str) -> None:
     """A flag far from every known one may belong to a fork, and is carried with a warning."""
-    if name in BY_NAME or name in ALIASES or name in carried_flags():
+    if fields_of(name) or name in carried_flags():
         return
     known = [f"--{known}" for known in (*BY_NAME, *ALIASES, *carried_flags())]
     if suggestion := did_you_mean(f"--{name}", known, cutoff=0.86):
@@ -165,8 +197,11 @@ def _refuse_misspelling(name: str) -> None:
 
 
 def merge(base: Settings, override: Settings) -> Settings:
-    """`base` with `override` on top. One precision replaces the other."""
+    """`base` with `override` on top. One precision, or kind of recompute, replaces the other."""
     merged = base | override
+    if base.get("recompute_granularity") == "full" != merged["recompute_granularity"]:
+        for name in {"recompute_method", "recompute_num_layers"} - override.keys():
+            merged.pop(name, None)
     if "other_args" in base and "other_args" in override:
         replaced = {canonical(name) for name, _, _ in split(override["other_args"])}
         kept = [w for name, _, w in split(base["other_args"]) if canonical(name) not in replaced]
@@ -236,5 +271,9 @@ def carried_value(job: Job, name: str) -> list[str] | None:
 
 def unmodelled(job: Job) -> list[str]:
     """The job's flags that change memory, or may, in a way that the estimate leaves out."""
-    names = [name for name, _, _ in split(job.other_args)]
-    return [f"--{name}" for name in names if carried_flags().get(canonical(name), True)]
+    return [f"--{name}" for name, values, _ in split(job.other_args) if _may_matter(name, values)]
+
+
+def _may_matter(name: str, values: list[str]) -> bool:
+    changes_memory = carried_flags().get(canonical(name))
+    return changes_memory is None or (changes_memory and values not in (["0"], ["none"]))
