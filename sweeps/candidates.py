@@ -13,12 +13,13 @@ from optuna.distributions import (
     IntDistribution,
 )
 
-from planner import flags, neuron, search
+from planner import flags, search
 from planner.errors import InputError
 from planner.job import Job, Settings
-from sweeps.file import DEVICE_COUNT_KEYS, searched_field
+from sweeps.file import DEVICE_COUNT_KEYS
 from sweeps.prospects import first_by
 from sweeps.setting import Setting
+from sweeps.space import as_param, axes_of, space_of
 from sweeps.values import Range
 
 Params = dict[str, Any]
@@ -27,22 +28,15 @@ Params = dict[str, Any]
 
 class Candidates:
     def __init__(self, setting: Setting) -> None:
-        file = setting.file
         self.cluster = setting.cluster
-        searched = {key: self._affordable(key, given) for key, given in file.search.items()}
-        self.distributions = {key: _distribution(given) for key, given in searched.items()}
-        self._fields: dict[str, str] = {}  # of the keys that bear on capacity
-        self._values: dict[str, dict[Any, Any]] = {}  # for each of those, by Optuna's value
-        for key, given in searched.items():
-            self._read(key, given)
-        choices = {self._fields[key]: list(held.values()) for key, held in self._values.items()}
-        fixed = setting.runnable(file.fixed_settings)
-        self.space = search.Space(
-            fixed={name: value for name, value in fixed.items() if name not in choices},
-            choices=choices,
-            family=file.model_family,
-            stack=file.stack,
-        )
+        axes = axes_of(setting.file, self.cluster)
+        self.distributions = {key: _distribution(axis.given) for key, axis in axes.items()}
+        self._fields = {key: axis.field for key, axis in axes.items() if axis.field}
+        self._values = {key: axes[key].settings for key in self._fields}
+        space = space_of(setting.file, self.cluster)
+        fixed = setting.runnable(space.fixed | {"stack": space.stack})
+        left_out = {"stack", *space.choices}
+        self.space = replace(space, fixed={k: v for k, v in fixed.items() if k not in left_out})
         self._tables: dict[float, search.Table] = {}
         self._check(setting)
 
@@ -103,29 +97,6 @@ class Candidates:
         row = first_by(table.fits, table.parameters, table.tokens_per_second)
         return table.job(int(table.device_mib.argmin()) if row is None else row)
 
-    def _affordable(self, key: str, given: Range | list[Any]) -> Range | list[Any]:
-        """Without the numbers of devices that are beyond the budget."""
-        if key not in DEVICE_COUNT_KEYS:
-            return given
-        counts = given.values() if isinstance(given, Range) else given
-        if not (within := [count for count in counts if count <= self.cluster.gpus]):
-            raise InputError(
-                f"Every count under `search: {key}` is more than the budget's {self.cluster.gpus}. "
-                "Raise the budget, or add a smaller count."
-            )
-        for count in within if self.cluster.device.kind == "neuron" else ():
-            neuron.check_workers(replace(self.cluster, gpus=count))
-        return within
-
-    def _read(self, key: str, given: Range | list[Any]) -> None:
-        if isinstance(given, Range) and not given.whole:
-            return
-        for value in given.values() if isinstance(given, Range) else given:
-            if (found := searched_field(key, value)) is None:
-                return
-            self._fields[key] = found[0]
-            self._values.setdefault(key, {})[_param(value)] = found[1]
-
     def _check(self, setting: Setting) -> None:
         decided = self.space.fixed.keys() | self.space.choices.keys()
         if "parameters" not in setting.file.objective and {"num_layers", "hidden_size"} - decided:
@@ -135,14 +106,9 @@ class Candidates:
             )
 
 
-def _param(value: Any) -> Any:
-    """Optuna stores no lists."""
-    return " ".join(map(str, value)) if isinstance(value, list) else value
-
-
 def _distribution(given: Range | list[Any]) -> BaseDistribution:
     if not isinstance(given, Range):
-        return CategoricalDistribution(list(dict.fromkeys(map(_param, given))))
+        return CategoricalDistribution(list(dict.fromkeys(map(as_param, given))))
     if given.whole:
         values = given.values()
         return IntDistribution(values[0], values[-1], step=values.step, log=given.log)

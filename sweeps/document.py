@@ -14,6 +14,7 @@ from planner.errors import InputError
 LARGEST_FILE_BYTES = 2**20
 MOST_VALUES = 100_000  # aliases can make a short file unfold without end
 DEEPEST = 20
+WORDY = ("name", "command", "executor")  # where `1e5` or `no` may be a name, so it stays as typed
 
 Place = tuple[str | int, ...]
 """The keys and indices that lead to a value."""
@@ -104,8 +105,11 @@ class Document:
         assert isinstance(node, yaml.ScalarNode)
         if place[-2:-1] == ("env",):
             return node.value
+        value = _scalar(node.value)
+        if place[0] in WORDY and value is not None:
+            return node.value
         quoted = node.style is not None and node.value.lower() not in ("true", "false")
-        return node.value if quoted else _scalar(node.value)
+        return node.value if quoted else value
 
     def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
         built: dict[str, Any] = {}

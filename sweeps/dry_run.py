@@ -28,7 +28,7 @@ class Unwritten(TrialFolder):
 def describe_next(setting: Setting, folder: SweepFolder, watcher: Watcher) -> str:
     """The next trial's command, script or request; nothing if the search is over."""
     candidates = Candidates(setting)
-    setting.check(candidates.smallest())
+    setting.check_before_any_trial(candidates.smallest())
     manifest_for(setting, folder)  # refuses what a real run would
     trials = folder.trials()
     searched = [trial for trial in trials if trial.entry.role == "search"]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag, ValidationError
 
+from launch.data.options import Finetuning
 from launch.executors import ExecutorConfig, LocalConfig
 from planner import flags
 from planner.budget import Budget
@@ -70,7 +72,7 @@ class SweepFile(Section):
     objective: Objectives = ("parameters",)
     workload: Literal["gpt", "bert", "finetune", "command"] = "gpt"
     family: Family | None = None  # of a `command`'s model
-    stack: Stack = "megatron-core"
+    stack: Stack | None = None  # by default, the one that the worker runs on the budget's devices
     command: str | None = None
     options: dict[str, Any] = Field(default={})  # the workload's own
     budget: BudgetSection = BudgetSection()
@@ -246,19 +248,15 @@ def _problems(file: SweepFile) -> list[tuple[Place, str]]:
             "`workload: command` and a `command:` line go together. Add the one that is missing."
         )
         problems.append((("command" if file.command else "workload",), needs))
+    if file.options and file.workload != "finetune":
+        problems.append((("options",), "only `workload: finetune` takes `options`."))
     if len(file.objective) == 2 and set(file.objective) != {"parameters", "throughput"}:
         problems.append((("objective",), "only parameters and throughput can be paired."))
     if "eval_accuracy" in file.objective and file.workload != "finetune":
         problems.append((("objective",), "eval_accuracy needs `workload: finetune`."))
     if file.sampler not in (None, "planner") and not file.search:
         problems.append((("sampler",), f"{file.sampler} needs keys under `search` to draw."))
-    try:
-        if (budget := Budget(**file.budget.model_dump())).names_a_device:
-            budget.cluster()
-    except InputError as error:
-        option = re.search(r"--([a-z-]+)", str(error))
-        in_our_words = re.sub(r"--([a-z-]+)", r"\1", str(error))
-        problems.append((("budget", option[1] if option else ""), in_our_words))
+    problems += _refusals(file)
     for name in file.env:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             problems.append((("env", name), f"{name!r} cannot name an environment variable."))
@@ -276,6 +274,24 @@ def _problems(file: SweepFile) -> list[tuple[Place, str]]:
         if problem := _flag_problem(file, place, value):
             problems.append((place, problem))
     return problems
+
+
+def _refusals(file: SweepFile) -> Iterator[tuple[Place, str]]:
+    """From those that will read the budget and the options, at the first key that they name."""
+    checks: dict[str, Callable[[], object]] = {"budget": lambda: _check_budget(file.budget)}
+    if file.workload == "finetune":
+        checks["options"] = lambda: Finetuning.of(file.options)
+    for section, check in checks.items():
+        try:
+            check()
+        except InputError as error:
+            message = re.sub(r"--([a-z][a-z-]*)", r"`\1`", str(error))
+            yield (section, *re.findall(r"`([\w-]+)`", message)[:2]), message
+
+
+def _check_budget(section: BudgetSection) -> None:
+    if (budget := Budget(**section.model_dump())).names_a_device:
+        budget.cluster()
 
 
 def _flag_problem(file: SweepFile, place: tuple[str, ...], value: Any) -> str | None:

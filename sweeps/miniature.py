@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from launch import support
+from launch.data import has_data_path
 from launch.trial import Request
 from planner import flags
 from planner.budget import on_cpu
@@ -39,18 +41,19 @@ _SIZED = (
 def miniature(request: Request) -> Request:
     job = _shrink(request.job)
     cluster = on_cpu(replace(request.cluster, gpus=job.gpus, gpus_per_node=job.gpus))
-    return request.model_copy(
-        update={"job": job, "cluster": cluster, "device": "cpu", "timed": False}
-    )
+    # With no options, fine-tuning makes up its data, and needs no model of the full size.
+    small = {"job": job, "cluster": cluster, "device": "cpu", "timed": False, "options": {}}
+    return request.model_copy(update=small)
 
 
 def _shrink(job: Job) -> Job:
     tp, pp, dp = _few_ranks(job)
     chunks = min(virtual_stages(job), 2) if pp > 1 else 1
     heads = max(4, 2 * tp)
-    real_data = flags.carried_value(job, "data-path") is not None
+    real_data = has_data_path(job)
+    longest = math.inf if real_data and job.family == "bert" else SEQUENCE * tp  # shards fix it
     settings: Settings = {k: v for k, v in job.settings().items() if k not in _SIZED}
-    settings |= support.as_runnable({}, "cpu") | {
+    settings |= support.as_runnable({"stack": job.stack}, "cpu") | {
         "gpus": tp * pp * dp,
         "tensor_model_parallel_size": tp,
         "pipeline_model_parallel_size": pp,
@@ -61,7 +64,7 @@ def _shrink(job: Job) -> Job:
         "num_attention_heads": heads,
         "num_query_groups": heads // 2 if job.model.group_query_attention else 1,
         "vocab_size": job.vocabulary if real_data else min(job.vocabulary, VOCABULARY),
-        "seq_length": min(job.training.seq_length, SEQUENCE * tp),
+        "seq_length": min(job.training.seq_length, longest),
         "micro_batch_size": min(job.training.micro_batch_size, 2),
         "global_batch_size": None,
         "recompute_num_layers": None,
@@ -86,7 +89,7 @@ def _shrink(job: Job) -> Job:
 def _few_ranks(job: Job) -> tuple[int, int, int]:
     """Tensor, pipeline and data sizes. Too many ranks become two of each kind, as far as fit."""
     sizes = [int(job.tp), int(job.pp), int(job.dp)]
-    if job.gpus > MOST_RANKS:
+    if job.gpus > MOST_RANKS or job.stack == "transformers":
         sizes = [min(size, 2) for size in sizes]
     tp, pp, dp = sizes
     return tp, pp, dp if tp * pp * dp <= MOST_RANKS else 1

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from launch import support
+from launch.data import check_data
 from launch.executors import Executor, make_executor
 from launch.trial import EVIDENCE, DeviceName, Request
 from planner.budget import Budget, describe, on_cpu
@@ -62,6 +63,11 @@ class Setting:
     def check(self, job: Job) -> None:
         if self._known_worker:
             support.check(job, self.device)
+
+    def check_before_any_trial(self, job: Job) -> None:
+        """Refuse now what would fail every trial, as this one of its jobs shows."""
+        self.check(job)
+        check_data(self.request(job), remote=not self.local)
 
     def request(self, job: Job) -> Request:
         file = self.file

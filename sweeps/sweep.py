@@ -10,6 +10,7 @@ from launch.executors import Executor
 from launch.trial import Request
 from planner.estimator import estimate
 from planner.sizes import format_count, format_mib
+from reports.leaderboard import write_leaderboard
 from reports.records import Role, SweepRecord
 from sweeps import conclusion, resources, standings
 from sweeps.candidates import Candidates
@@ -31,9 +32,10 @@ def run_sweep(
 ) -> SweepRecord:
     """Run or resume the sweep. Whatever ends it early also cancels its trials."""
     candidates = Candidates(setting)
-    setting.check(candidates.smallest())
+    widest = candidates.smallest(most_devices=True)
+    setting.check_before_any_trial(widest)
     executor = setting.executor()
-    executor.slots(setting.request(candidates.smallest()))  # refuses if the devices are not there
+    executor.slots(setting.request(widest))  # refuses if the devices are not there
     with folder.locked():
         manifest = manifest_for(setting, folder)
         if not folder.trials():  # its space may have changed
@@ -65,8 +67,8 @@ class Sweep:
         if count := len(self._runner.trials):
             self._watcher.note(f"Resuming, with {count} trial{'s' * (count > 1)} in the folder.")
         self._agree_on_cost()
+        self._runner.recover()
         try:
-            self._runner.recover()
             self._search.catch_up(self._searched)
             return self._conclude(self._explore(), self._follow_up())
         except BaseException:
@@ -220,8 +222,6 @@ class Sweep:
             self._watcher.confirm(cost)
 
     def _draw(self, running: bool) -> SweepRecord:
-        from reports.leaderboard import write_leaderboard  # pandas and matplotlib load slowly
-
         began = time.monotonic()
         record = standings.make_record(self._folder, self._runner.trials, running)
         record = replace(record, secrets=self._file.secrets)

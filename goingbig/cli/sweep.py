@@ -107,7 +107,6 @@ def run_command(
     from sweeps.resume import default_folder
     from sweeps.setting import choose_setting
     from sweeps.standings import succeeded
-    from sweeps.sweep import run_sweep
 
     if trials is not None and trials < 1:
         raise InputError(f"--trials must be at least 1, not {trials}.")
@@ -125,6 +124,8 @@ def run_command(
         if dry_run:
             print(describe_next(setting, folder, terminal))
             return
+        from sweeps.sweep import run_sweep
+
         with _interrupted_by(signal.SIGTERM, signal.SIGHUP):
             record = run_sweep(setting, folder, terminal, retry_failed)
     print()

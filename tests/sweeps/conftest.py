@@ -14,7 +14,7 @@ def elsewhere(tmp_path, monkeypatch):
 @pytest.fixture
 def undrawn(monkeypatch):
     """No leaderboard, which takes far longer than a simulated sweep."""
-    monkeypatch.setattr("reports.leaderboard.write_leaderboard", lambda path, records: None)
+    monkeypatch.setattr("sweeps.sweep.write_leaderboard", lambda path, records: None)
 
 
 @pytest.fixture

@@ -80,6 +80,10 @@ def test_the_values_of_env_stay_as_they_were_typed():
     assert env == {"A": "010", "B": "yes", "C": "1e-4", "a": "1:30:00", "D": ""}
 
 
+def test_names_stay_as_they_were_typed():
+    assert [parse(f"name: {name}").name for name in ("no", "1.10")] == ["no", "1.10"]
+
+
 def test_a_range_is_real_if_a_bound_is_written_so():
     search = parse("search: {clip-grad: {min: 0.0, max: 1.0}, seed: {min: 0, max: 1}}").search
     assert [given.whole for given in search.values()] == [False, True]
@@ -105,7 +109,9 @@ def test_a_range_is_real_if_a_bound_is_written_so():
         ("objective: [parameters, eval_accuracy]", 1, "can be paired"),
         ("name: a\nobjective: eval_accuracy", 2, "needs `workload: finetune`"),
         ("budget:\n  gpus: 2\n  mem: lots", 3, "'lots' is not a size"),
-        ("budget:\n  mem: 40G\n  gpus: 0", 3, "gpus must be from 1"),
+        ("budget:\n  mem: 40G\n  gpus: 0", 3, "`gpus` must be from 1"),
+        ("workload: finetune\noptions:\n  task: rte\n  epoch: 2", 4, "Did you mean epochs?"),
+        ("name: a\noptions: {epochs: 2}", 2, "only `workload: finetune`"),
         ("name: a\nbudget: {neuron-cores: 4}", 2, "1, 2, 8 and 32"),
         ("search:\n  num-layers: {min: 8, max: 2}", 2, "Swap them"),
         ("search:\n  num-layers: {min: 8}", 2, "needs the key `max`"),

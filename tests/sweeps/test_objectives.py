@@ -1,6 +1,7 @@
 """Throughput, scaling, the front of size against speed, and accuracy, on a simulated machine."""
 
 import math
+from pathlib import Path
 
 import pytest
 
@@ -101,7 +102,7 @@ def rate_of(job):
 
 def tuning_sweep(**keys):
     space = {"lr": {"min": 1e-6, "max": 1e-2, "log": True}, "micro-batch-size": [8, 16]}
-    fixed = MODEL | PLAIN | {"tensor-model-parallel-size": 1, "global-batch-size": 32}
+    fixed = MODEL | {"global-batch-size": 32}
     write_sweep(objective="eval_accuracy", workload="finetune", fixed=fixed, search=space, **keys)
 
 
@@ -116,6 +117,24 @@ def test_tpe_tunes_the_rate_and_prunes_the_laggards(machine):
     assert pruned
     assert all("below the median" in trial.result.reason for trial in pruned)
     assert f"the most accurate, at {machine.accuracy(best.job):.1%}" in ran.words
+
+
+def test_synthetic_data_has_no_accuracy_to_tune(machine):
+    tuning_sweep()
+    ran = sweep("run small.yaml")
+    assert (ran.status, outcomes()) == (0, ["passed"])
+    assert "No accuracy was measured" in ran.words
+    assert "The data is synthetic" in ran.words
+
+
+def test_data_is_checked_before_any_trial(machine):
+    Path("train.csv").write_text("sentence,label\nfine,1\n")
+    options = {"model": "nowhere", "train-file": "train.csv", "eval-file": "train.csv"}
+    tuning_sweep(options=options)
+    ran = sweep("run small.yaml")
+    assert (ran.status, machine.submitted) == (2, [])
+    assert "train.csv" in ran.err
+    assert not Path("runs").exists()
 
 
 def test_a_resumed_tpe_draws_new_values(machine):

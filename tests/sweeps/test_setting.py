@@ -3,6 +3,7 @@
 import pytest
 
 from launch import support
+from launch.executors.local import LocalExecutor
 from planner import rules
 from planner.budget import Budget
 from planner.errors import InputError
@@ -11,6 +12,7 @@ from sweeps.miniature import MOST_RANKS, miniature
 from sweeps.setting import choose_setting
 from sweeps.trial import Prediction
 from tests.support.jobs import job
+from tests.support.sweeping import MODEL, Machine, sweep, write_sweep
 
 TWO_CARDS = "budget: {gpus: 2, mem: 40G}"
 
@@ -47,6 +49,38 @@ def test_a_device_that_does_not_suit_the_budget_is_refused():
 def test_the_command_line_replaces_the_budget():
     cluster = choose_setting(parse(TWO_CARDS), "cpu", gpus=4, mem="400M").cluster
     assert (cluster.gpus, cluster.budget_mib, cluster.device.kind) == (4, 400, "cpu")
+
+
+def test_with_no_neuron_core_jobs_are_only_estimated(monkeypatch, undrawn):
+    small = Machine()
+    for method in ("submit", "poll", "collect"):  # of the miniature; estimates do not come so far
+        monkeypatch.setattr(LocalExecutor, method, lambda _, t, m=method: getattr(small, m)(t))
+    write_sweep(
+        objective="throughput",
+        workload="bert",
+        budget={"instance": "ml.trn1.32xlarge"},
+        fixed=MODEL | {"micro-batch-size": 8, "global-batch-size": 256},
+        search={"neuron-cores": [1, 2, 8, 32]},
+    )
+    monkeypatch.setattr(small, "poll", lambda trial: "ended")
+    small.polls = -1
+    ran = sweep("run small.yaml")
+    shown = sweep("show runs/small --json").json
+    assert ran.status == 0
+    assert "No NeuronCore was found" in ran.words
+    assert [(t["gpus"], t["evidence"]) for t in shown["trials"]] == [
+        *((count, "estimated") for count in (1, 2, 8, 32)),
+        (2, "cpu"),
+    ]
+    assert [(r.device, r.job.stack) for r in small.submitted] == [("cpu", "transformers")]
+    assert {trial["step_ms"] for trial in shown["trials"]} == {None}
+    assert {scale["evidence"] for scale in shown["scaling"]} == {"estimated"}
+
+
+def test_a_count_that_the_chip_does_not_allow_is_refused():
+    budget, search = {"neuron-cores": 32}, {"neuron-cores": [2, 4]}
+    write_sweep(objective="throughput", budget=budget, fixed=MODEL, search=search)
+    assert "1, 2, 8 and 32" in sweep("run small.yaml").err
 
 
 TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
