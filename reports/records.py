@@ -23,6 +23,7 @@ class TrialRecord:
     parameters: int
     predicted_peak_mib: float  # allocated, like the measured peak
     predicted_tokens_per_second: float = 0.0
+    params: dict[str, Any] = field(default_factory=dict)  # its value for each key of `search`
     checkpoint: str | None = None  # a path or a URI, while the checkpoint is kept
     scores: dict[Objective, float] = field(default_factory=dict)  # of a trial that passed
 

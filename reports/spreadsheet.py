@@ -14,7 +14,7 @@ FORMULA_STARTS = ("=", "+", "-", "@")
 def csv_text(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> str:
     """A header and the rows. Keys that `columns` leaves out follow in the order they appear."""
     names = list(dict.fromkeys([*columns, *(name for row in rows for name in row)]))
-    lines = [names, *([row.get(name) for name in names] for row in rows)]
+    lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(_cell, line) for line in lines)
     return text.getvalue()

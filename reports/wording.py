@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from planner import flags, pipeline
@@ -76,22 +77,54 @@ def split_in_words(job: Job) -> str:
 
 def layout_in_words(job: Job) -> str:
     chunks = pipeline.virtual_stages(job)
-    recompute = job.training.recompute_granularity
     parts = [
         split_in_words(job),
         job.ep > 1 and f"expert {job.ep}",
         chunks > 1 and f"{chunks} virtual stages",
+        *_uneven_stages(job),
         f"micro batch {job.training.micro_batch_size}",
-        recompute and f"{recompute} recompute",
+        _recompute(job, "chunk" if chunks > 1 else "stage"),
         job.sequence_shards > 1 and "sequence parallel",
         job.layout.use_distributed_optimizer and "distributed optimizer",
     ]
     return ", ".join(part for part in parts if part)
 
 
+def _uneven_stages(job: Job) -> Iterator[str]:
+    layout = job.layout
+    if first := layout.decoder_first_pipeline_num_layers:
+        yield f"{_layers(first)} on the first stage"
+    if last := layout.decoder_last_pipeline_num_layers:
+        yield f"{_layers(last)} on the last stage"
+    ends = ["embedding"] * layout.account_for_embedding_in_pipeline_split
+    ends += ["loss"] * layout.account_for_loss_in_pipeline_split
+    if ends:
+        yield f"{' and '.join(ends)} counted as {'layers' if ends[1:] else 'a layer'}"
+    if layout.pipeline_model_parallel_layout:
+        yield f"stages {layout.pipeline_model_parallel_layout}"
+
+
+def _recompute(job: Job, unit: str) -> str:
+    training = job.training
+    if training.recompute_granularity == "full" and training.recompute_method == "block":
+        return f"full recompute of {_layers(training.recompute_num_layers or 1)} a {unit}"
+    return f"{training.recompute_granularity} recompute" if training.recompute_granularity else ""
+
+
+def _layers(count: int) -> str:
+    return f"{count} layer{'s' * (count != 1)}"
+
+
 def batch_in_words(job: Job) -> str:
     sequence = job.training.seq_length
     return f"{job.precision}, sequence {sequence:,}, global batch {job.global_batch:,}"
+
+
+def job_in_lines(job: Job, parameters: int) -> list[str]:
+    return [
+        f"{model_in_words(job)}: {parameters:,} parameters",
+        f"{layout_in_words(job)}; {batch_in_words(job)}",
+    ]
 
 
 def budget_in_words(cluster: Cluster) -> str:

@@ -36,7 +36,7 @@ def trial(number, outcome="passed", *, role="search", scores=None, settings=None
     ]
     usual = {"evidence": "device", "measured_peak_mib": peak, "ranks": ranks}
     if scores is None:
-        scores = {"parameters": parameters} if outcome == "passed" else {}
+        scores = {"parameters": parameters} if (outcome, role) == ("passed", "search") else {}
     return TrialRecord(
         number=number,
         role=role,
@@ -45,6 +45,7 @@ def trial(number, outcome="passed", *, role="search", scores=None, settings=None
         parameters=parameters,
         predicted_peak_mib=peak * 1.01,
         predicted_tokens_per_second=1000.0 * job.gpus**0.9,
+        params=settings or {},
         scores=scores,
     )
 

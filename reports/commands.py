@@ -1,0 +1,55 @@
+"""How to run a job: a command in pieces that must not be broken across lines, and a note."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import yaml
+
+from planner import formats
+from planner.errors import InputError
+from planner.hardware import Cluster
+from planner.job import Job
+from reports.records import SweepRecord, TrialRecord
+
+
+@dataclass(frozen=True)
+class Command:
+    pieces: Sequence[str]
+    note: str
+
+
+def for_job(job: Job, cluster: Cluster) -> Command | None:
+    """Megatron-LM's own launch line, where Megatron-LM can run the job."""
+    if not job.stack.startswith("megatron") or cluster.device.kind == "neuron":
+        return None
+    try:
+        pieces = re.split(r" \\\n +", formats.launch_command(job, cluster.gpus_per_node))
+    except InputError:  # its stack has no way to spell the job
+        return None
+    where = ", on every node" * (job.gpus > cluster.gpus_per_node)
+    return Command(pieces, f"Run it in a Megatron-LM checkout{where}. It makes a short first run.")
+
+
+def for_trial(sweep: SweepRecord, trial: TrialRecord) -> Command | None:
+    request = trial.request
+    plain = request.workload in ("gpt", "bert") and for_job(request.job, request.cluster)
+    return plain or _sweep_of_one(sweep, trial)
+
+
+def _sweep_of_one(sweep: SweepRecord, trial: TrialRecord) -> Command | None:
+    """Fine-tuning, Trainium and a user's own command are launched by the sweep itself."""
+    if not (file := yaml.safe_load(sweep.sweep_file)):
+        return None
+    file.pop("start-with", None)
+    file |= {"name": "winner", "trials": 1}
+    file["search"] = file.get("search", {}) | {key: [value] for key, value in trial.params.items()}
+    # No line of a YAML mapping is a bare word, so nothing in it can end the here-document.
+    text = yaml.safe_dump(file, sort_keys=False, default_flow_style=None, width=1000)
+    hidden = " Fill in the values of `env` first." * ("env" in file)
+    return Command(
+        [f"cat > winner.yaml <<'EOF'\n{text}EOF\nsweep run winner.yaml"],
+        f"The sweep file, with its search narrowed to the winner.{hidden}",
+    )
