@@ -6,12 +6,15 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import takewhile
+from typing import Any
 
 import pynvml
 
 from launch.trial import Request
+from planner.hardware import MIB
 
 VARIABLES = {"cuda": "CUDA_VISIBLE_DEVICES", "neuron": "NEURON_RT_VISIBLE_CORES"}
+IDLE_MIB = 256  # less than a CUDA context: a display, or a monitoring daemon
 
 
 @contextmanager
@@ -43,12 +46,55 @@ def _gpu_count() -> int:
     return 0
 
 
-def choose(names: list[str], taken: Collection[str], count: int) -> list[str] | None:
+def choose(request: Request, names: list[str], taken: Collection[str]) -> list[str] | None:
     """Free devices: an aligned block if there is one, since neighbours share the fastest links."""
+    count = request.job.gpus
     blocks = [names[start : start + count] for start in range(0, len(names), count)]
     free = [name for name in names if name not in taken]
-    choices = (block for block in (*blocks, free[:count]) if len(set(block) & set(free)) == count)
-    return next(choices, None)
+    if request.device == "cuda":  # Neuron takes nothing but a block
+        blocks.append(free[:count])
+    return next((block for block in blocks if len(set(block) & set(free)) == count), None)
+
+
+def _memory(names: list[str]) -> dict[str, tuple[float, float]]:
+    """The MiB in use and the MiB free on each of these GPUs that NVML knows."""
+    found = {}
+    with suppress(pynvml.NVMLError), nvml():
+        for name in names:
+            with suppress(pynvml.NVMLError):
+                # The first version of this call counts the driver's own reserve as in use.
+                info = pynvml.nvmlDeviceGetMemoryInfo(_handle(name), pynvml.nvmlMemory_v2)
+                found[name] = (info.used / MIB, info.free / MIB)
+    return found
+
+
+def _handle(name: str) -> Any:
+    if name.isdecimal():
+        return pynvml.nvmlDeviceGetHandleByIndex(int(name))
+    every = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    abbreviated = (found for found in every if pynvml.nvmlDeviceGetUUID(found).startswith(name))
+    return next(abbreviated, None) or pynvml.nvmlDeviceGetHandleByUUID(name)
+
+
+def used_mib(request: Request) -> list[float]:
+    """What is in use on each GPU that this process sees. Empty if NVML will not say."""
+    if request.device != "cuda":
+        return []
+    return [used for used, _ in _memory(visible(request, os.environ)).values()]
+
+
+def busy(request: Request, names: list[str]) -> dict[str, str]:
+    """Those of these GPUs on which others leave less than the budget, each with a sentence."""
+    budget_mib = request.cluster.budget_mib
+    return {
+        name: (
+            f"GPU {name} is busy: other processes hold {used:,.0f} MiB, which leaves "
+            f"{free:,.0f} of the budget's {budget_mib:,.0f}. See nvidia-smi, and leave it out "
+            "of CUDA_VISIBLE_DEVICES or give the budget a headroom."
+        )
+        for name, (used, free) in _memory(names if request.device == "cuda" else []).items()
+        if used > IDLE_MIB and free < budget_mib - IDLE_MIB
+    }
 
 
 def confine(request: Request, names: list[str]) -> dict[str, str]:

@@ -34,6 +34,9 @@ class TrialFolder:
     def checkpoint(self) -> Path:
         return self.path / "checkpoint"
 
+    def report_path(self, rank: int) -> Path:
+        return self.path / "ranks" / f"{rank}.json"
+
     def write_request(self, request: Request) -> None:
         write_atomically(self.path / "request.json", request.model_dump_json(indent=1))
 
@@ -41,7 +44,7 @@ class TrialFolder:
         return Request.model_validate_json((self.path / "request.json").read_bytes())
 
     def write_report(self, report: RankReport) -> None:
-        write_atomically(self.path / "ranks" / f"{report.rank}.json", report.model_dump_json())
+        write_atomically(self.report_path(report.rank), report.model_dump_json())
 
     def reports(self) -> list[RankReport]:
         paths = sorted(self.path.glob("ranks/[0-9]*.json"), key=lambda path: int(path.stem))
@@ -54,6 +57,14 @@ class TrialFolder:
         paths = sorted(self.path.glob("nodes/[0-9]*.json"), key=lambda path: int(path.stem))
         return [Ending.model_validate_json(path.read_bytes()) for path in paths]
 
+    def write_closing(self, closing: Ending) -> None:
+        write_atomically(self.path / "closing.json", closing.model_dump_json())
+
+    def closing(self) -> Ending | None:
+        """How the whole job ended, by its scheduler's account."""
+        path = self.path / "closing.json"
+        return Ending.model_validate_json(path.read_bytes()) if path.exists() else None
+
     def write_result(self, result: Result) -> None:
         write_atomically(self.path / "result.json", result.model_dump_json(indent=1))
 
@@ -65,6 +76,7 @@ class TrialFolder:
         """Remove what an earlier attempt left, so that none of it passes for the next one's."""
         for folder in (self.path / "ranks", self.path / "nodes", self.checkpoint):
             shutil.rmtree(folder, ignore_errors=True)
-        (self.path / "result.json").unlink(missing_ok=True)
+        for name in ("result.json", "closing.json"):
+            (self.path / name).unlink(missing_ok=True)
         if self.log.exists():
             self.log.replace(self.path / "previous.log")

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import os
 import site
 import socket
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from launch.folder import TrialFolder
 from launch.trial import Request
+from planner.errors import InputError
 
 CODE_ROOT = Path(__file__).resolve().parent.parent
 """The folder that holds our packages."""
+
+RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+Launcher = Literal["torchrun", "mpirun"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +30,27 @@ class Node:
     count: int = 1
     master: str = "127.0.0.1"
     port: int
+    launcher: Launcher = "torchrun"
+
+    @property
+    def rendezvous(self) -> dict[str, str]:
+        return {"MASTER_ADDR": self.master, "MASTER_PORT": str(self.port)}
+
+    def ranks(self, request: Request) -> range:
+        each = request.job.gpus // self.count
+        return range(self.index * each, (self.index + 1) * each)
+
+
+def node_count(request: Request) -> int:
+    """The nodes of a cluster that the trial takes."""
+    gpus, most = request.job.gpus, request.cluster.gpus_per_node
+    count = 1 if request.device == "virtual" else math.ceil(gpus / most)
+    if gpus % count:
+        raise InputError(
+            f"{gpus} devices do not divide evenly over {count} nodes of {most}. "
+            "Change the budget's gpus or gpus-per-node."
+        )
+    return count
 
 
 def free_port() -> int:
@@ -51,11 +78,13 @@ def command(trial: TrialFolder, node: Node) -> list[str]:
     worker = [*python_module("launch.worker"), str(trial.path)]
     if request.device == "virtual":
         return worker
+    if node.launcher == "mpirun":
+        return ["mpirun", "-n", str(request.job.gpus), *worker]
     return [
         *python_module("torch.distributed.run"),
         f"--nnodes={node.count}",
         f"--node-rank={node.index}",
-        f"--nproc-per-node={request.job.gpus // node.count}",
+        f"--nproc-per-node={len(node.ranks(request))}",
         f"--master-addr={node.master}",
         f"--master-port={node.port}",
         "--max-restarts=0",
@@ -64,17 +93,12 @@ def command(trial: TrialFolder, node: Node) -> list[str]:
     ]
 
 
-def environment(request: Request, node: Node) -> dict[str, str]:
-    """The ranks' environment. What the user has set stands."""
+def environment() -> dict[str, str]:
+    """What the user has set stands."""
     defaults = {
         "PYTHONUNBUFFERED": "1",  # a killed rank's last lines must reach the log
         "PYTHONFAULTHANDLER": "1",
-        "PYTHONSAFEPATH": "1",  # `-P`, for the helpers that ranks start
     }
-    if request.device == "virtual":
-        defaults["OMP_NUM_THREADS"] = "1"
-    if request.device == "cpu":
-        defaults["OMP_NUM_THREADS"] = str(max(1, cores() * node.count // request.job.gpus))
     return defaults | dict(os.environ)
 
 

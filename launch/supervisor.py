@@ -7,25 +7,47 @@ keeps its time limit, and leaves no process behind, also when the sweep has been
 from __future__ import annotations
 
 import argparse
+import math
 import os
+import shutil
 import signal
-import subprocess
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
-import psutil
-
-from launch import processes, ranks
+from launch import devices, neuron, processes, ranks, sharing
+from launch.command.run import CommandRun
 from launch.folder import TrialFolder
+from launch.launcher import Launcher
+from launch.passes import GRACE_S, Pass
 from launch.ranks import Node
 from launch.trial import Ending
 
 POLL_S = 0.25
 LOOK_S = 1.0  # between looks at the reports, which may lie on a shared file system
-GRACE_S = 3.0  # after the first death, for tracebacks to be printed
-TEARDOWN_S = 60.0  # for ranks that have all passed to exit
+RELEASE_S = 5.0  # for the driver to take back the memory of the trial before
+FULL_DISK_BYTES = 2**20
+
+Part = Literal["all", "compile", "train"]
+Fields = dict[str, Any]
+"""Some of an `Ending`'s."""
+
+
+def passes(trial: TrialFolder, node: Node, part: Part = "all") -> list[Pass]:
+    """A second pass has a port of its own: another node may still be in the first."""
+    request, second = trial.request(), replace(node, port=node.port + 1)
+    if node.count == 1:
+        second = replace(node, port=ranks.free_port())
+    if request.workload == "command":
+        first = CommandRun(trial, node, None)
+        return [first, CommandRun(trial, second, first)]
+    if part == "compile":
+        return [neuron.Compilation(trial, node)]
+    if part == "all" and request.device == "neuron" and neuron.tool():
+        return [neuron.Compilation(trial, node), Pass(trial, second)]
+    return [Pass(trial, node)]
 
 
 class Supervisor:
@@ -33,99 +55,117 @@ class Supervisor:
         self.trial = trial
         self.node = node
         self.request = trial.request()
-        self.ranks: dict[int, psutil.Process] = {}
         self.signalled: signal.Signals | None = None
         self.folder = trial.path.stat()
+        self.started = time.monotonic()
 
-    def run(self) -> Ending:
+    def run(self, part: Part = "all") -> Ending:
         processes.adopt_orphans()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
-        started = time.monotonic()
-        launcher = subprocess.Popen(
-            ranks.command(self.trial, self.node),
-            env=ranks.environment(self.request, self.node),
-            stdin=subprocess.DEVNULL,
-            preexec_fn=processes.end_with_parent,
+        if self.request.device == "neuron":
+            os.environ.update(neuron.environment(self.trial))
+        done: list[Pass] = []
+        fields = self._busy_devices() or self._run_passes(passes(self.trial, self.node, part), done)
+        if self._folder_is_gone():
+            return Ending(**fields)
+        ending = Ending(
+            node=self.node.index,
+            nodes=self.node.count,
+            seconds=time.monotonic() - self.started,
+            runs=[each.progress for each in done if each.progress],
+            **fields | (self._full_disk(done) if fields.get("exit_code") != 0 else {}),
         )
-        try:
-            why = self._watch(launcher, started + self.request.timeout_s)
-            how = self._end_ranks(launcher)
-        finally:
-            processes.kill(processes.descendants)
-        ending = Ending(node=self.node.index, seconds=time.monotonic() - started, **why, **how)
-        if not self._folder_is_gone():
-            self.trial.write_ending(ending)
+        self.trial.write_ending(ending)
         return ending
 
     def _on_signal(self, number: int, _frame: object) -> None:
         self.signalled = signal.Signals(number)
 
-    def _watch(self, launcher: subprocess.Popen[bytes], time_limit: float) -> dict[str, Any]:
-        """Wait until the trial is over. If we cut it short, give the outcome and the reason."""
-        give_up, next_look = float("inf"), 0.0
-        while not _has_exited(launcher, POLL_S) and not self.signalled:
+    def _busy_devices(self) -> Fields:
+        if self.request.device != "cuda":
+            return {}
+        ours = devices.visible(self.request, os.environ)[: len(self.node.ranks(self.request))]
+        while busy := devices.busy(self.request, ours):
+            if time.monotonic() > self.started + RELEASE_S:
+                return {"outcome": "infrastructure", "reason": next(iter(busy.values()))}
+            time.sleep(POLL_S)
+        return {}
+
+    def _run_passes(self, todo: list[Pass], done: list[Pass]) -> Fields:
+        fields: Fields = {}
+        for current in todo:
+            if done and (obstacle := self._share_checkpoint(current)):
+                return obstacle
+            done.append(current)
+            try:
+                launcher = Launcher(current)
+            except OSError as error:
+                return {"outcome": "crashed", "reason": f"It could not be started: {error}"}
+            try:
+                fields = self._watch(launcher.has_exited, launcher.patience) | launcher.end_ranks()
+            finally:
+                launcher.close()
+            if fields != {"exit_code": 0}:
+                break
+            if (stop := current.end()) is not None:
+                return fields | stop
+        return fields
+
+    def _share_checkpoint(self, upcoming: Pass) -> Fields:
+        """Between the two runs of a command. The worker waits for the same by itself."""
+        if not (sharing.is_needed() and self.request.workload == "command"):
+            return {}
+
+        def is_shared(within_s: float) -> bool:
+            time.sleep(within_s)
+            return sharing.is_shared(self.trial)
+
+        sharing.announce_saved(self.trial, upcoming.ranks)
+        stopped = self._watch(is_shared, lambda: math.inf)
+        if stopped or not sharing.is_shared(self.trial):
+            return stopped | {"exit_code": None}
+        problem = sharing.problem(self.trial)
+        return {"outcome": "checkpoint-failed", "reason": problem} if problem else {}
+
+    def _watch(self, is_over: Callable[[float], bool], patience: Callable[[], float]) -> Fields:
+        """Wait until it is over. If we cut it short, give the outcome and the reason."""
+        give_up, next_look = math.inf, 0.0
+        while not is_over(POLL_S) and not self.signalled:
             now = time.monotonic()
             if now > give_up:
                 break
-            if now > time_limit:
+            if now > self.started + self.request.timeout_s:
                 reason = f"It was still running at its time limit of {self.request.timeout_s:g} s."
                 return {"outcome": "timeout", "reason": reason}
             if now > next_look:
                 if self._folder_is_gone():
                     return {"outcome": "cancelled", "reason": "Its folder was moved or deleted."}
-                give_up, next_look = min(give_up, now + self._patience()), now + LOOK_S
+                left_s = GRACE_S if self._another_node_failed() else patience()
+                give_up, next_look = min(give_up, now + left_s), now + LOOK_S
         if self.signalled:
             reason = f"It was stopped from outside, by {self.signalled.name}."
             return {"outcome": "infrastructure", "reason": reason}
         return {}
 
-    def _patience(self) -> float:
-        """How much longer the ranks may run, given what has become of them."""
-        self._find_ranks()
-        dead = [rank for rank, process in self.ranks.items() if not processes.alive(process)]
-        outcomes = {report.rank: report.outcome for report in self.trial.reports()}
-        failed = set(outcomes.values()) - {"running", "passed"}
-        if failed or any(outcomes.get(rank) != "passed" for rank in dead):
-            return GRACE_S
-        if any(ending.exit_code != 0 for ending in self.trial.endings()):  # on another node
-            return GRACE_S
-        if list(outcomes.values()).count("passed") == self.request.job.gpus:
-            return TEARDOWN_S
-        return float("inf")
+    def _another_node_failed(self) -> bool:
+        return any(ending.exit_code != 0 or ending.outcome for ending in self.trial.endings())
 
-    def _find_ranks(self) -> None:
-        """A rank's helpers inherit its number, but come after it among our descendants."""
-        if self.request.device == "virtual":
-            return
-        if len(self.ranks) < self.request.job.gpus // self.node.count:
-            for process in processes.descendants():
-                if (rank := processes.variable(process, "RANK") or "").isdigit():
-                    self.ranks.setdefault(int(rank), process)
-
-    def _end_ranks(self, launcher: subprocess.Popen[bytes]) -> dict[str, Any]:
-        """Kill the ranks first, so that torchrun can still tell how the others died."""
-        if launcher.poll() is not None:
-            return {"exit_code": launcher.returncode}
-        self._find_ranks()
-        living = {rank: found for rank, found in self.ranks.items() if processes.alive(found)}
-        frozen = [r for r in living if processes.status(living[r]) == psutil.STATUS_STOPPED]
-        processes.kill(lambda: list(living.values()))
-        if len(living) < len(self.ranks):
-            _has_exited(launcher, GRACE_S)
-        return {"killed_ranks": sorted(living), "frozen_ranks": sorted(frozen)}
+    def _full_disk(self, done: list[Pass]) -> Fields:
+        """Then neither the log nor a report can say so. Half a checkpoint makes room for us."""
+        if shutil.disk_usage(self.trial.path).free >= FULL_DISK_BYTES:
+            return {}
+        phases = [report.phase for report in self.trial.reports()]
+        phases += [each.progress.phase for each in done if each.progress]
+        shutil.rmtree(self.trial.checkpoint, ignore_errors=True)
+        outcome = "checkpoint-failed" if "save" in phases else "infrastructure"
+        return {"outcome": outcome, "reason": "The disk is full: no space left on device."}
 
     def _folder_is_gone(self) -> bool:
         try:
             return not os.path.samestat(self.folder, self.trial.path.stat())
-        except FileNotFoundError:
+        except OSError:  # on NFS, a stale handle
             return True
-
-
-def _has_exited(process: subprocess.Popen[bytes], within_s: float) -> bool:
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(within_s)
-    return process.returncode is not None
 
 
 def main() -> int:
@@ -135,15 +175,25 @@ def main() -> int:
     )
     parser.add_argument("folder", type=Path, help="the trial's folder, which holds its request")
     parser.add_argument("--nodes", type=int, default=1)
-    parser.add_argument("--node", type=int, default=0, help="this node's index")
+    parser.add_argument("--node", type=int, help="this node's index; by default Slurm's")
     parser.add_argument("--master", default="127.0.0.1", help="the address of node 0")
     parser.add_argument("--port", type=int, help="on node 0; by default a free one")
+    parser.add_argument("--launcher", choices=get_args(ranks.Launcher), default="torchrun")
+    parser.add_argument("--part", choices=get_args(Part), default="all", help="on Trainium")
     args = parser.parse_args()
-    port = args.port or ranks.free_port()
-    node = Node(index=args.node, count=args.nodes, master=args.master, port=port)
-    os.environ.pop("RANK", None)  # only our ranks may look like ranks
-    ending = Supervisor(TrialFolder(args.folder.absolute()), node).run()
-    return 0 if ending.exit_code == 0 else 1
+    if args.node is None:
+        args.node = int(os.environ.get("SLURM_NODEID", 0)) if args.nodes > 1 else 0
+    node = Node(
+        index=args.node,
+        count=args.nodes,
+        master=args.master,
+        port=args.port or ranks.free_port(),
+        launcher=args.launcher,
+    )
+    for name in ranks.RANK_VARIABLES:  # only our ranks may look like ranks
+        os.environ.pop(name, None)
+    ending = Supervisor(TrialFolder(args.folder.absolute()), node).run(args.part)
+    return 0 if ending.exit_code == 0 and not ending.outcome else 1
 
 
 if __name__ == "__main__":

@@ -105,16 +105,45 @@ class RankReport(Stored):
     evidence: Evidence | None = None  # if lower than its device's, as on XLA's CPU backend
 
 
+class Iteration(Stored):
+    """One of Megatron's iteration lines, which may stand for several steps."""
+
+    number: int
+    skipped: int = 0
+    loss: float | None = None
+    step_ms: float | None = None
+
+
+class Progress(Stored):
+    """What one run of a user's command showed on one node."""
+
+    phase: Phase = "start"
+    first_iteration: int | None = None
+    applied_steps: int = 0
+    skipped_steps: int = 0
+    iterations: list[Iteration] = []  # the latest ones
+    not_finite: str = ""  # the first line whose loss was NaN or infinite
+    eval_loss: float | None = None
+    saved: int | None = None  # the iteration whose checkpoint was in the folder at the end
+    loaded: int | None = None
+    parameters: dict[int, int] = {}  # by pipeline stage
+    peak_allocated_mib: dict[int, dict[Phase, float]] = {}  # by rank
+    peak_reserved_mib: dict[int, float] = {}
+    device_mib: dict[int, float] = {}  # by NVML
+
+
 class Ending(Stored):
     """How the trial ended on one node, as its supervisor or its scheduler saw it."""
 
     node: int = 0
+    nodes: int = 1
     exit_code: int | None = None  # negative for a signal; None if it had to be stopped
     outcome: Outcome | None = None  # if it was stopped from outside, such as by its time limit
     reason: str = ""
     killed_ranks: list[int] = []  # by us, so their signal is no evidence of anything
     frozen_ranks: list[int] = []  # found stopped by a signal
     seconds: float = 0.0
+    runs: list[Progress] = []  # of a user's command: the first, and the one that resumes it
 
 
 class Result(Stored):

@@ -6,42 +6,44 @@ The ranks' own reports come first. The log speaks for the deaths that Python can
 from __future__ import annotations
 
 import signal
-from dataclasses import dataclass, field
+from dataclasses import replace
 from statistics import median
 from typing import Any, get_args
 
-from launch.diagnosis import log
+from launch.diagnosis import command, log
+from launch.diagnosis.failure import Failure
 from launch.diagnosis.signs import EXCEPTION, FULL_DISK, Finding, Weight
 from launch.folder import TrialFolder
-from launch.trial import EVIDENCE, Allocation, Ending, Outcome, Phase, RankReport, Request, Result
-
-
-@dataclass(frozen=True)
-class Failure:
-    outcome: Outcome
-    reason: str
-    rank: int | None = None
-    allocation: Allocation | None = None
-    lines: list[str] = field(default_factory=list)
+from launch.trial import EVIDENCE, Ending, Phase, RankReport, Request, Result
 
 
 def diagnose(trial: TrialFolder) -> Result:
     """The result of a trial that has ended."""
-    request, reports, endings = trial.request(), trial.reports(), trial.endings()
-    known = _measurements(reports) | {
-        "evidence": EVIDENCE[request.device],
-        "seconds": max((ending.seconds for ending in endings), default=0.0),
+    request, endings, closing = trial.request(), trial.endings(), trial.closing()
+    witnesses = [closing, *endings] if closing else endings
+    own_command = request.workload == "command"
+    reports = command.reports(request, command.runs(endings)) if own_command else trial.reports()
+    failure = None
+    if own_command:
+        failure = _command_failure(trial, request, reports, witnesses)
+        if failure is None:
+            reports = [report.model_copy(update={"outcome": "passed"}) for report in reports]
+    elif not _passed(request, reports, endings):
+        failure = _failure(trial, reports, witnesses)
+    stated = (report.evidence for report in reports if report.evidence)
+    known: dict[str, Any] = _measurements(reports) | {
+        "evidence": next(stated, EVIDENCE[request.device]),
+        "seconds": max((ending.seconds for ending in witnesses), default=0.0),
         "ranks": reports,
     }
-    if _passed(request, reports, endings):
+    if failure is None:
         checkpoint = None if request.device == "virtual" else trial.checkpoint.name
         return Result(outcome="passed", checkpoint=checkpoint, **known)
-    failure = _failure(trial, reports, endings)
     return Result(
         outcome=failure.outcome,
         reason=failure.reason,
         rank=failure.rank,
-        phase=_phase(failure.rank, reports),
+        phase=failure.phase or _phase(failure.rank, reports),
         lines=failure.lines or log.tail(trial.log, 2000).splitlines()[-log.CONTEXT_LINES :],
         failed_allocation=failure.allocation if failure.outcome == "device-oom" else None,
         **known,
@@ -51,9 +53,35 @@ def diagnose(trial: TrialFolder) -> Result:
 def _passed(request: Request, reports: list[RankReport], endings: list[Ending]) -> bool:
     if not reports or any(report.outcome != "passed" for report in reports):
         return False
-    if request.device == "virtual" or request.workload == "command":  # only some ranks report
-        return bool(endings) and all(ending.exit_code == 0 for ending in endings)
+    if request.device == "virtual":  # only some ranks report
+        return _exited_cleanly(endings)
     return len(reports) == request.job.gpus
+
+
+def _exited_cleanly(endings: list[Ending]) -> bool:
+    clean = [ending for ending in endings if ending.exit_code == 0 and not ending.outcome]
+    return bool(endings) and len(clean) == endings[0].nodes
+
+
+def _command_failure(
+    trial: TrialFolder, request: Request, reports: list[RankReport], witnesses: list[Ending]
+) -> Failure | None:
+    """Exit status 0 is needed, and proves nothing."""
+    runs = command.runs(endings := trial.endings())
+    if _exited_cleanly(endings):
+        failure = command.shortfall(request, runs)
+        finding = log.scan(trial.log) if failure and failure.vague else None
+        if finding and finding.sign.weight == Weight.CAUSE:  # a wrapper hid the exit status
+            return _logged(finding, reports)
+        return failure
+    failure = _failure(trial, [], witnesses)  # its ranks have no word of their own
+    failure = replace(failure, phase=_phase(None, reports))
+    full_disk = failure.reason.startswith(FULL_DISK.meaning)
+    if failure.outcome != "crashed" and not full_disk:
+        return failure
+    if failure.phase in ("save", "load"):
+        return replace(failure, outcome="checkpoint-failed")
+    return command.divergence(runs) or failure
 
 
 def _measurements(reports: list[RankReport]) -> dict[str, Any]:
@@ -61,7 +89,7 @@ def _measurements(reports: list[RankReport]) -> dict[str, Any]:
     steps = [report.optimizer_steps for report in reports if report.optimizer_steps is not None]
     times = [median(report.step_ms) for report in reports if report.step_ms]
     return {
-        "measured_peak_mib": max(peaks, default=None),
+        "measured_peak_mib": max(peaks, default=0.0) or None,
         "optimizer_steps": min(steps, default=None),
         "step_ms": max(times, default=None),
         "metrics": {name: value for report in reports for name, value in report.metrics.items()},
@@ -89,6 +117,9 @@ def _failure(trial: TrialFolder, reports: list[RankReport], endings: list[Ending
     if stopped and stopped.outcome:
         rank = _hung_rank(reports, endings) if stopped.outcome == "timeout" else None
         return Failure(stopped.outcome, stopped.reason, rank)
+    if (closing := trial.closing()) and not trial.endings() and not reports:
+        seen = f" {finding.reason}" if finding else ""
+        return Failure("crashed", f"The job ended before the trial began. {closing.reason}{seen}")
     exits = _exits(trial, endings)
     if killed := _signalled(exits):
         return killed

@@ -7,9 +7,16 @@ __all__ = ["Executor", "ExecutorConfig", "LocalConfig", "State", "make_executor"
 
 
 def make_executor(config: ExecutorConfig | None = None) -> Executor:
-    """The executor that a sweep file asks for. Its module, and its SDK, load only now."""
-    from launch.executors.local import LocalExecutor
+    """The executor that a sweep file asks for. An SDK loads only when it is first needed."""
+    from launch.executors import azureml, local, sagemaker, slurm
 
     config = config or LocalConfig()
-    assert config.kind == "local"
-    return LocalExecutor(config)
+    match config.kind:
+        case "local":
+            return local.LocalExecutor(config)
+        case "slurm":
+            return slurm.SlurmExecutor(config)
+        case "sagemaker":
+            return sagemaker.SageMakerExecutor(config)
+        case "azureml":
+            return azureml.AzureMLExecutor(config)

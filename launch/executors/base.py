@@ -19,6 +19,9 @@ class Executor(Protocol):
     paid: bool
     """Whether every job is billed, so that the user must agree to the cost first."""
 
+    def check(self, request: Request) -> None:
+        """Raise `InputError` if no trial could be submitted: a tool, an extra, credentials."""
+
     def slots(self, request: Request) -> int:
         """How many trials of this size may run at once: at least one."""
 
@@ -45,6 +48,9 @@ class Executor(Protocol):
 
     def collect(self, trial: TrialFolder) -> Result:
         """Bring an ended trial's log and reports into its folder, and store and give its result."""
+
+    def discard(self, trial: TrialFolder) -> bool:
+        """Delete a checkpoint that is kept outside the trial's folder. False if none was."""
 
 
 def run_to_end(executor: Executor, trial: TrialFolder) -> Result:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+import shutil
 import subprocess
 import threading
 import uuid
@@ -19,6 +20,8 @@ from launch.diagnosis import diagnose, log
 from launch.executors.base import State
 from launch.executors.config import LocalConfig
 from launch.folder import TrialFolder, write_atomically
+from launch.inputs import refuse_unknown_inputs
+from launch.supervisor import passes
 from launch.trial import Ending, Request, Result, Stored
 from planner.errors import InputError
 
@@ -47,6 +50,11 @@ class LocalExecutor:
         self.config = config or LocalConfig()
         self._runs: dict[Path, Run] = {}
 
+    def check(self, request: Request) -> None:
+        refuse_unknown_inputs(request, ())
+        if self.config.launcher == "mpirun" and not shutil.which("mpirun"):
+            raise InputError("mpirun is not on the PATH. Install Open MPI, or remove `launcher`.")
+
     def slots(self, request: Request) -> int:
         if self.config.port:
             return 1
@@ -60,8 +68,11 @@ class LocalExecutor:
         return request.timeout_s / 3600
 
     def describe(self, trial: TrialFolder) -> str:
-        node = ranks.Node(port=self.config.port or ranks.free_port())
-        return shlex.join(ranks.command(trial, node))
+        port = self.config.port or ranks.free_port()
+        node = ranks.Node(port=port, launcher=self.config.launcher)
+        commands = [each.command() for each in passes(trial, node)]
+        own = trial.request().workload == "command"
+        return "\n".join(words[-1] if own else shlex.join(words) for words in commands)
 
     def submit(self, trial: TrialFolder) -> None:
         _end_processes(trial)
@@ -103,6 +114,9 @@ class LocalExecutor:
         trial.write_result(result)
         return result
 
+    def discard(self, trial: TrialFolder) -> bool:
+        return False
+
     def _finish(self, trial: TrialFolder, otherwise: Ending) -> None:
         """End what is left of the trial, and say how it ended unless its supervisor has."""
         _end_processes(trial)
@@ -126,7 +140,10 @@ class LocalExecutor:
             self._start(trial, [], {})
             return "running"
         taken = {name for run in self._runs.values() for name in run.devices}
-        chosen = devices.choose(self._visible(request), taken, request.job.gpus)
+        names = self._visible(request)
+        chosen = devices.choose(request, names, taken | devices.busy(request, names).keys())
+        if chosen is None and not taken:  # nothing of ours will make room: its supervisor says so
+            chosen = devices.choose(request, names, taken)
         if chosen is None:
             return "queued"
         self._start(trial, chosen, devices.confine(request, chosen))
@@ -137,10 +154,10 @@ class LocalExecutor:
         submission = Submission(token=uuid.uuid4().hex, folder=folder, devices=chosen)
         write_atomically(trial.path / "local.json", submission.model_dump_json())
         ours = confinement | {processes.MARK: _mark(trial, submission)}
-        port = [f"--port={self.config.port}"] if self.config.port else []
+        options = [f"--launcher={self.config.launcher}", f"--port={self.config.port or 0}"]
         with trial.log.open("ab") as output:
             supervisor = subprocess.Popen(
-                [*ranks.python_module(SUPERVISOR), folder, *port],
+                [*ranks.python_module(SUPERVISOR), folder, *options],
                 env=ranks.with_our_code(os.environ | self.config.env | ours),
                 stdin=subprocess.DEVNULL,
                 stdout=output,

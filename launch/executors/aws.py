@@ -1,0 +1,90 @@
+"""boto3's clients, with their errors sorted into those that pass and those that need the user."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from launch.executors.scheduled import Unavailable
+from planner.errors import InputError
+
+ATTEMPTS = 8  # of each call, with botocore's exponential back-off
+LOG_GROUP = "/aws/sagemaker/TrainingJobs"
+PASSING = ("Throttling", "SlowDown", "RequestLimitExceeded", "ResourceLimitExceeded", "Capacity")
+
+
+class Aws:
+    def __init__(self, region: str | None) -> None:
+        self._region = region
+        self._clients: dict[str, Any] = {}
+
+    @cached_property
+    def _session(self) -> Any:
+        try:
+            import boto3
+        except ImportError:
+            raise InputError(
+                'SageMaker needs boto3. In the goingbig checkout, run `pip install ".[aws]"`.'
+            ) from None
+        with translated():
+            session = boto3.Session(region_name=self._region)
+            if session.get_credentials() is None:
+                raise InputError(
+                    "No AWS credentials were found. Run `aws configure` or `aws sso login`, "
+                    "or set AWS_PROFILE."
+                )
+        if session.region_name is None:
+            raise InputError("No AWS region is set. Set the executor's `region`.")
+        return session
+
+    def client(self, service: str) -> Any:
+        if service not in self._clients:
+            session = self._session
+            from botocore.config import Config
+
+            retries = Config(retries={"mode": "standard", "total_max_attempts": ATTEMPTS})
+            with translated():
+                self._clients[service] = session.client(service, config=retries)
+        return self._clients[service]
+
+    def log_lines(self, job_name: str) -> Iterator[str]:
+        """Each host's lines in turn."""
+        logs = self.client("logs")
+        with translated():
+            try:
+                pages = logs.get_paginator("describe_log_streams").paginate(
+                    logGroupName=LOG_GROUP, logStreamNamePrefix=f"{job_name}/"
+                )
+                streams = [s["logStreamName"] for page in pages for s in page["logStreams"]]
+            except logs.exceptions.ResourceNotFoundException:  # no job has ever printed
+                return
+            for stream in streams:
+                place = {"logGroupName": LOG_GROUP, "logStreamName": stream, "startFromHead": True}
+                while True:  # a page may be empty; the last one gives back the token it was sent
+                    page = logs.get_log_events(**place)
+                    yield from (event["message"] for event in page["events"])
+                    if page["nextForwardToken"] == place.get("nextToken"):
+                        break
+                    place["nextToken"] = page["nextForwardToken"]
+
+
+@contextmanager
+def translated() -> Iterator[None]:
+    from botocore import exceptions
+
+    try:
+        yield
+    except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+        raise Unavailable(f"AWS could not be reached: {error}") from None
+    except exceptions.BotoCoreError as error:
+        raise InputError(f"The AWS call could not be made: {error}") from None
+    except exceptions.ClientError as error:
+        code, message = (error.response["Error"].get(key, "") for key in ("Code", "Message"))
+        text = f"AWS refused {error.operation_name} with {code}: {message.rstrip('.')}."
+        status = error.response["ResponseMetadata"].get("HTTPStatusCode", 0)
+        if status >= 500 or status == 429 or code.startswith(PASSING):
+            raise Unavailable(text, answered=status < 500) from None
+        fix = "Check the executor's settings, your credentials and their permissions."
+        raise InputError(f"{text} {fix}") from None

@@ -1,0 +1,32 @@
+"""A trial's figures for the MLflow run that Azure ML opens for every job."""
+
+from __future__ import annotations
+
+import os
+
+from launch.diagnosis import diagnose
+from launch.folder import TrialFolder
+
+
+def publish(trial: TrialFolder) -> None:
+    """From the last node, whose ranks hold the last pipeline stage and so the loss."""
+    if not (run_id := os.environ.get("MLFLOW_RUN_ID")):
+        return
+    result = diagnose(trial)
+    figures = result.metrics | {
+        "peak_allocated_mib": result.measured_peak_mib,
+        "optimizer_steps": result.optimizer_steps,
+        "step_ms": result.step_ms,
+    }
+    losses = result.ranks[-1].losses if result.ranks else []
+    try:
+        from mlflow import MlflowClient
+        from mlflow.entities import Metric
+        from mlflow.utils.time import get_current_time_millis
+
+        now = get_current_time_millis()
+        metrics = [Metric(name, v, now, 0) for name, v in figures.items() if v is not None]
+        metrics += [Metric("loss", loss, now, step) for step, loss in enumerate(losses, 1)]
+        MlflowClient().log_batch(run_id, metrics)
+    except Exception as error:  # the trial's result does not depend on it
+        print(f"WARNING: the metrics did not reach the run: {error!r}", flush=True)

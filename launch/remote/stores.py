@@ -1,0 +1,89 @@
+"""Where a cloud job leaves its files: under an S3 prefix, or in a mounted folder."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any, Protocol
+
+
+class Store(Protocol):
+    def put(self, path: Path, key: str) -> None: ...
+
+    def get(self, key: str, path: Path) -> None: ...
+
+    def versions(self, folder: str = "") -> dict[str, str]:
+        """The keys under a folder, each with a text that changes when its file does."""
+
+
+def open_store(location: str) -> Store:
+    if not location.startswith("s3://"):
+        return FolderStore(Path(location))
+    import boto3
+
+    return S3Store(boto3.client("s3"), location)
+
+
+def fetch(store: Store, key: str, root: Path) -> None:
+    """To the same place under `root`, whole or not at all."""
+    path = root / key
+    if root.resolve() not in path.resolve().parents:
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    store.get(key, draft)
+    draft.replace(path)
+
+
+def files_under(root: Path) -> dict[str, Path]:
+    return {p.relative_to(root).as_posix(): p for p in sorted(root.rglob("*")) if p.is_file()}
+
+
+class FolderStore:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def put(self, path: Path, key: str) -> None:
+        target = self.root / key
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".draft-{os.urandom(4).hex()}")
+        shutil.copyfile(path, draft)
+        draft.replace(target)
+
+    def get(self, key: str, path: Path) -> None:
+        shutil.copyfile(self.root / key, path)
+
+    def versions(self, folder: str = "") -> dict[str, str]:
+        paths = [path for path in (self.root / folder).rglob("*") if path.name[:7] != ".draft-"]
+        return {
+            path.relative_to(self.root).as_posix(): str(path.stat().st_mtime_ns)
+            for path in paths
+            if path.is_file()
+        }
+
+
+class S3Store:
+    def __init__(self, client: Any, uri: str) -> None:
+        self._client = client
+        self._bucket, _, prefix = uri.removeprefix("s3://").partition("/")
+        self._prefix = f"{prefix.rstrip('/')}/" if prefix else ""
+
+    def put(self, path: Path, key: str) -> None:
+        self._client.upload_file(str(path), self._bucket, self._prefix + key)
+
+    def write(self, key: str, content: bytes) -> None:
+        self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=content)
+
+    def get(self, key: str, path: Path) -> None:
+        self._client.download_file(self._bucket, self._prefix + key, str(path))
+
+    def versions(self, folder: str = "") -> dict[str, str]:
+        paginator = self._client.get_paginator("list_objects_v2")
+        pages = paginator.paginate(Bucket=self._bucket, Prefix=self._prefix + folder)
+        found = (item for page in pages for item in page.get("Contents", []))
+        return {item["Key"].removeprefix(self._prefix): item["ETag"] for item in found}
+
+    def delete_all(self) -> None:
+        for key in self.versions():
+            self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
