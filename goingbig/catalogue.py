@@ -12,12 +12,15 @@ from planner.instances import instances
 
 
 def listing() -> dict[str, Any]:
+    from planner.formats import PRESETS
+
     found = detect()
     return {
         "devices": [asdict(device) for device in devices().values()],
         "instances": [
             vars(instance) | {"device": instance.device.name} for instance in instances().values()
         ],
+        "models": list(PRESETS),
         "detected": found
         and {
             "gpu": found.device.name,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 from planner import neuron
 from planner.detect import detect
@@ -73,6 +74,29 @@ class Budget:
         """This budget as a command line has it."""
         given = {_option(name): value for name, value in vars(self).items() if value is not None}
         return [word for option, value in given.items() for word in (option, str(value))]
+
+    def counting(self, gpus: int) -> Budget:
+        """Another number of the same devices."""
+        count: dict[str, Any] = {"neuron_cores" if self.neuron_cores else "gpus": gpus}
+        return replace(replace(self, gpus=None, nodes=None), **count)
+
+    @classmethod
+    def of(cls, cluster: Cluster) -> Budget:
+        """The fewest options that give this cluster."""
+        card, listed = cluster.device, device(cluster.device.name)
+        budget = cls(
+            gpus=cluster.gpus,
+            gpu=None if cluster.instance else card.name,
+            mem=None if card.memory_mib == listed.memory_mib else f"{card.memory_mib:.10g}M",
+            instance=cluster.instance,
+            headroom=f"{cluster.headroom_mib:.10g}M" if cluster.headroom_mib else None,
+        )
+        usual = budget._node(1)
+        names = ("gpus_per_node", "network_gbps")
+        unusual = {
+            n: getattr(cluster, n) for n in names if getattr(cluster, n) != getattr(usual, n)
+        }
+        return replace(budget, **unusual)
 
     def cluster(self, default_gpus: int = 1) -> Cluster:
         """The cluster that is meant; `default_gpus` applies if nothing else gives a count."""

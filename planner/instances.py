@@ -68,3 +68,14 @@ def instance(name: str) -> Instance:
         f"No instance type is called {name!r}.{did_you_mean(wanted, instances())} "
         "`plan devices` lists them; describe any other with --gpu and --gpus-per-node."
     )
+
+
+def hosts(card: Device, gpus: int, tensor_size: int) -> list[tuple[Instance, int]]:
+    """For each cloud, the type that gives this many of a card in the fewest nodes, and how many."""
+    best: dict[bool, tuple[Instance, int]] = {}
+    kinds = [kind for kind in instances().values() if kind.device == card]
+    for kind in sorted(kinds, key=lambda kind: (-(-gpus // kind.gpus), kind.gpus)):
+        if gpus <= kind.gpus or gpus % kind.gpus == kind.gpus % tensor_size == 0:
+            azure = kind.name.startswith("Standard_")
+            best.setdefault(azure, (kind, -(-gpus // kind.gpus)))
+    return [best[azure] for azure in sorted(best)]

@@ -3,40 +3,111 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-from goingbig import answers, catalogue
-from goingbig.cli import options, text, views
+from goingbig import answers, catalogue, checks, documents, options
+from goingbig.cli import check_view, devices_view, parser, plan_view, text
 from goingbig.cli.common import finish, print_json
-from goingbig.questions import ask
+from goingbig.questions import Question, ask
+from planner.budget import Budget
+from planner.errors import InputError
+from planner.estimate import Estimate
+from reports.spreadsheet import csv_text
+
+FORMS = ("json", "csv", "export")
+HEADLINES: dict[str, Any] = {"biggest": "parameters", "fewest": "gpus", "cards": "gpus"}
 
 
-def plan(flags: list[str], json: bool, **asked: Any) -> int:
-    answer = answers.plan(ask(flags, **asked))
-    if json:
-        print_json(answer.to_json())
+def plan(flags: list[str], asked: dict[str, Any], output: dict[str, Any]) -> int:
+    question = ask(flags, **asked)
+    answer = answers.plan(question)
+    if "html" in output:
+        _write_page(
+            Path(output["html"]),
+            title=plan_view.title(answer) if answer.candidates else "Nothing fits",
+            estimates=answer.candidates or [answer.smallest],
+            headline=HEADLINES.get(answer.kind, "throughput"),
+            facts=plan_view.facts(answer),
+            notes=answer.notes,
+            tokens=question.space.tokens,
+        )
+    if "json" in output:
+        print_json(documents.of_plan(answer))
+    elif "csv" in output or "export" in output:
+        _print_jobs(question, answer.candidates, output)
+        if not answer.candidates:
+            print(f"plan: {answer.notes[0]}", file=sys.stderr)
     else:
-        text.show(views.plan_screen(answer))
+        text.show(plan_view.screen(answer))
     return 0 if answer.candidates else 1
 
 
-def check(flags: list[str], json: bool, trace: bool, **asked: Any) -> int:
-    question = ask(flags, **asked)
-    found = answers.check(question, trace)
-    if json:
-        print_json(found.to_json())
+def check(flags: list[str], asked: dict[str, Any], output: dict[str, Any]) -> int:
+    question = ask(flags, searching=False, **asked)
+    answer = checks.check(question, asked.get("trace", False))
+    found = answer.estimate
+    if "html" in output:
+        _write_page(
+            Path(output["html"]),
+            title="Will this job fit?",
+            estimates=[found],
+            facts={"Assumed": found.cluster.assumption},
+            notes=[*question.notes, *(f"It fits with {one.words}." for one in answer.changes)],
+            tokens=question.space.tokens,
+        )
+    if "json" in output:
+        print_json(documents.of_check(answer))
+    elif "csv" in output or "export" in output:
+        _print_jobs(question, [found], output)
+        if found.verdict != "fits":
+            print(f"plan check: {check_view.title(answer)}.", file=sys.stderr)
     else:
-        text.show(views.check_screen(question, found))
+        text.show(check_view.screen(answer))
     return 0 if found.verdict == "fits" else 1
 
 
-def devices(flags: list[str], json: bool) -> int:
-    if json:
+def devices(flags: list[str], asked: dict[str, Any], output: dict[str, Any]) -> int:
+    if "json" in output:
         print_json(catalogue.listing())
     else:
-        text.show(views.devices_screen(catalogue.listing()))
+        text.show(devices_view.screen(catalogue.listing()))
     return 0
+
+
+def _print_jobs(question: Question, found: Sequence[Estimate], output: dict[str, Any]) -> None:
+    if "csv" in output:
+        rows = documents.rows([documents.of_estimate(question, one) for one in found])
+        print(csv_text(rows, documents.COLUMNS), end="")
+    elif found:
+        from planner import formats
+
+        alike = [one for one in found if one.cluster == found[0].cluster]
+        budget = Budget.of(found[0].cluster).options()
+        print(formats.export(output["export"], alike, budget=budget), end="")
+
+
+def _write_page(path: Path, **content: Any) -> None:
+    from reports.plan_page import write_plan_page
+
+    write_plan_page(path, **content)
+    print(f"Wrote {path}.", file=sys.stderr)
+
+
+COMMANDS: dict[str, Callable[..., int]] = {
+    "plan": plan,
+    "plan check": check,
+    "plan devices": devices,
+}
+
+
+def _run(name: str, own: list[str], flags: list[str]) -> int:
+    given = parser.parse(name, own)
+    output = {key: given.pop(key) for key in (*FORMS, "html") if key in given}
+    if len(forms := [f"--{form}" for form in FORMS if form in output]) > 1:
+        raise InputError(f"{' and '.join(forms)} would each fill the output. Keep one of them.")
+    return COMMANDS[name](flags, options.convert(name, given), output)
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -44,5 +115,4 @@ def main(args: Sequence[str] | None = None) -> None:
     cut = own.index("--") if "--" in own else len(own)
     own, flags = own[:cut], own[cut + 1 :]
     name = f"plan {own.pop(0)}" if own[:1] in (["check"], ["devices"]) else "plan"
-    command: Any = {"plan": plan, "plan check": check, "plan devices": devices}[name]
-    finish(name, lambda: command(flags, **options.parse(name, own)))
+    finish(name, lambda: _run(name, own, flags))

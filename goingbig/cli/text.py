@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 
 WIDTH = 80
+NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
 def heading(text: str) -> str:
@@ -19,15 +21,15 @@ def heading(text: str) -> str:
 
 
 def paragraph(text: str, first: str = "", rest: str | None = None) -> str:
-    """Wrapped text. Flags and paths stay whole, so that they can be copied."""
+    """Wrapped text. Paths, and flags with their values, stay whole so that they can be copied."""
     return textwrap.fill(
-        text,
+        re.sub(r"(--[\w-]+) (?!--)", rf"\1{NO_BREAK}", text),
         WIDTH,
         initial_indent=first,
         subsequent_indent=" " * len(first) if rest is None else rest,
         break_on_hyphens=False,
         break_long_words=False,
-    )
+    ).replace(NO_BREAK, " ")
 
 
 def facts(labelled: Iterable[tuple[str, str]]) -> str:
@@ -47,7 +49,7 @@ def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str
     ]
 
 
-def command(words: Sequence[str]) -> str:
+def command(words: Sequence[str], redirection: str = "") -> str:
     """A shell command over several lines, each flag beside its values."""
     groups: list[str] = []
     for word in map(shlex.quote, words):
@@ -56,7 +58,7 @@ def command(words: Sequence[str]) -> str:
         else:
             groups[-1] += f" {word}"
     lines = [f"  {groups[0]}"]
-    for group in groups[1:]:
+    for group in filter(None, [*groups[1:], redirection]):
         if len(lines[-1]) + len(group) + len("  \\") > WIDTH:
             lines.append(f"    {group}")
         else:

@@ -11,10 +11,11 @@ from planner.search.fastest import fastest
 from planner.search.fewest import fastest_on_each, fewest
 from planner.search.levers import levers
 from planner.search.most import most
-from planner.search.space import ShapeLimits, Space
+from planner.search.space import SHAPE_FIELDS, ShapeLimits, Space
 from planner.search.table import Table
 
 __all__ = [
+    "SHAPE_FIELDS",
     "ShapeLimits",
     "Space",
     "Table",

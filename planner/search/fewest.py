@@ -28,9 +28,9 @@ def device_counts(cluster: Cluster) -> list[int]:
     return [*within, *sorted(n * node for n in nodes if n * node <= MOST_GPUS)]
 
 
-def fewest(space: Space, cluster: Cluster) -> Job | None:
+def fewest(space: Space, cluster: Cluster, more_than: int = 0) -> Job | None:
     """The fastest job on the fewest of the cluster's kind of device."""
-    least = _least_devices(space, cluster)
+    least = max(_least_devices(space, cluster), more_than + 1)
     counts = sorted(n for n in space.values("gpus", device_counts(cluster)) if n >= least)
     while counts:
         some, counts = counts[:COUNTS_AT_ONCE], counts[COUNTS_AT_ONCE:]

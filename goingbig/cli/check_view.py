@@ -1,0 +1,120 @@
+"""The screen of `plan check`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from goingbig.checks import Check
+from goingbig.cli import next_steps, sections, text
+from planner.estimate import Estimate
+from planner.sizes import format_count, format_mib
+
+MOST_STAGES = 8
+
+
+def screen(check: Check) -> list[str]:
+    question, found = check.question, check.estimate
+    context = [
+        ("Evidence", sections.evidence(found.evidence)),
+        ("Assumed", found.cluster.assumption),
+        *sections.job_facts(found),
+        *sections.running(question, found),
+    ]
+    return [
+        text.heading(title(check)),
+        text.facts(context),
+        _stages(found),
+        sections.memory(found),
+        _measured(check),
+        sections.remarks(found, question.notes),
+        _changes(check),
+        next_steps.after_check(check),
+    ]
+
+
+def title(check: Check) -> str:
+    found = check.estimate
+    need, budget = found.fullest.device_mib, found.cluster.budget_mib
+    who = f"stage {found.stages.index(found.fullest)}" if len(found.stages) > 1 else "a device"
+    needs = f"{who} needs {format_mib(need)} of {format_mib(budget)}"
+    words = {
+        "fits": f"{needs}, with {format_mib(budget - need)} to spare",
+        "tight": f"{needs}, and that may be out by {format_mib(found.error_mib)}",
+        "too-big": f"{needs}, {format_mib(need - budget)} too much",
+        "unknown": f"without the flags that are not modelled, {needs}",
+    }[found.verdict]
+    if name := check.question.maximize:
+        words = f"with --{name.replace('_', '-')} {found.job.settings()[name]}, {words}"
+    return f"{found.verdict}: {words}"
+
+
+def _stages(found: Estimate) -> str:
+    """Of a long pipeline: its ends and its fullest stage."""
+    stages = found.stages
+    if len(stages) == 1:
+        return ""
+    ends = {0, 1, stages.index(found.fullest), len(stages) - 1}
+    header = ("Stage", "Layers", "Parameters", "At rest", "Peak", "In all", "Peaks at")
+    rows = [
+        (
+            str(index),
+            str(stage.layers),
+            format_count(stage.parameters),
+            *map(format_mib, (stage.resident_mib, stage.peak_allocated_mib, stage.device_mib)),
+            stage.peak_moment,
+        )
+        for index, stage in enumerate(stages)
+        if len(stages) <= MOST_STAGES or index in ends
+    ]
+    return "\n".join(text.table([header, *rows], left=(0, 6)))
+
+
+def _measured(check: Check) -> str:
+    """What a log reports, beside our figures."""
+    log, found = check.question.source, check.estimate
+    if log is None or log.kind != "log":
+        return ""
+    rows: list[tuple[str, float, float, Callable[[float], str]]] = []
+    for seen in log.measured:
+        if seen.stage < len(found.stages):
+            ours = found.stages[seen.stage]
+            for name, measured, expected in (
+                ("peak allocated", seen.peak_allocated_mib, ours.peak_allocated_mib),
+                ("peak reserved", seen.peak_reserved_mib, ours.peak_reserved_mib),
+            ):
+                label = f"stage {seen.stage}, {name}"
+                rows.append((label, measured, expected, format_mib))
+    if log.step_ms:
+        rows.append(("step", log.step_ms, found.step_ms, sections.duration))
+    cells = [
+        (f"  {label}", show(measured), show(expected), f"{expected / measured - 1:+.1%}")
+        for label, measured, expected, show in rows
+        if measured
+    ]
+    lines = text.table([("", "Measured", found.evidence.capitalize(), "Off by"), *cells]) * bool(
+        cells
+    )
+    if log.out_of_memory:
+        lines.append(text.paragraph(f"It ran out of memory: {log.out_of_memory}", "  "))
+    return "\n".join([text.heading("The run in the log"), *lines]) if lines else ""
+
+
+def _changes(check: Check) -> str:
+    if not check.changes:
+        return ""
+    rows = [
+        (
+            str(rank),
+            format_mib(change.saves_mib) if change.saves_mib >= 1 else "",
+            format_mib(change.estimate.fullest.device_mib),
+            f"{change.speed - 1:+.0%}" if change.speed < 3 else f"x {change.speed:.0f}",
+        )
+        for rank, change in enumerate(check.changes, 1)
+    ]
+    header, *others = text.table([("", "Saves", "Needs", "Speed"), *rows])
+    lines = [
+        text.paragraph(change.words, f"{line}  ")
+        for line, change in zip(others, check.changes, strict=True)
+    ]
+    heading = text.heading("Each of these makes it fit, by the estimate")
+    return "\n".join([heading, f"{header}  Change", *lines])

@@ -1,0 +1,134 @@
+"""The command with which each answer ends."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from goingbig import options
+from goingbig.answers import Plan
+from goingbig.checks import Check, flags_by_name
+from goingbig.cli import text
+from goingbig.questions import Question
+from launch import support
+from planner import flags, search
+from planner.budget import Budget
+from planner.estimate import Estimate
+from planner.job import Job
+
+TRACE = "run Megatron's own code on it, with no GPU"
+EXPORTS = "For a launch script, or a sweep as proof, add --export torchrun|sbatch|sweep."
+
+
+def after_plan(plan: Plan) -> str:
+    best = plan.candidates[0]
+    if _traceable(best):
+        step = _step(f"trace number 1: {TRACE}", _checking(plan.question, best, trace=True))
+        return f"{text.paragraph(EXPORTS)}\n{step}"
+    return _exporting("plan", plan.question, best)
+
+
+def after_nothing(plan: Plan) -> str:
+    question, least = plan.question, plan.smallest
+    assert least is not None
+    if least.verdict == "unknown":
+        return _step("see the figures without that flag's effect", _checking(question, least))
+    if plan.enough_gpus:
+        more = vars(question.budget.counting(plan.enough_gpus))
+        return _step("plan for enough devices", _again("plan", question, **more))
+    if least.verdict == "fits":
+        loose = _again("plan", question, days=None, min_utilisation=0)
+        return _step("see what fits with no limit on time", loose)
+    need_gib = math.ceil(
+        (least.fullest.device_mib + least.error_mib + plan.cluster.headroom_mib) / 1024
+    )
+    if plan.space.has_one_model:
+        return _step("see what would make it fit", _checking(question, least))
+    return _step("plan for enough memory", _again("plan", question, mem=f"{need_gib}G"))
+
+
+def after_check(check: Check) -> str:
+    question, found = check.question, check.estimate
+    if check.changes:
+        return _step("check number 1", _changed(check, check.changes[0].estimate))
+    if found.verdict in ("tight", "too-big"):
+        budget = _about(question, found) | {"top": None}
+        return _step("find what does fit", options.words("plan", budget))
+    if found.evidence == "estimated" and _traceable(found):
+        return _step(TRACE, _again("plan check", question, trace=True))
+    return _exporting("plan check", question, found)
+
+
+def lever_flags(plan: Plan, name: str) -> str:
+    settings = search.levers(plan.candidates[0].job, plan.cluster)[name]
+    return " ".join(
+        word
+        for field, value in settings.items()
+        if value
+        for word in flags.BY_FIELD[field].words(value)
+    )
+
+
+def _traceable(found: Estimate) -> bool:
+    return found.cluster.device.kind == "cuda" and not support.unsupported(found.job, "virtual")
+
+
+def _exporting(command: str, question: Question, found: Estimate) -> str:
+    """A sweep where our worker can run the job, and else a script for the user's own stack."""
+    neuron = found.cluster.device.kind == "neuron"
+    ours = found.job.stack == "transformers" or _traceable(found)
+    kind = "sweep" if ours else "flags" if neuron else "torchrun"
+    words = _again(command, question, trace=None)
+    cut = words.index("--") if "--" in words else len(words)
+    words[cut:cut] = ["--export", kind]
+    if kind == "flags":
+        return _step("get its flags, to confirm it on Trainium with `workload: command`", words)
+    if kind == "torchrun":
+        return _step("write its launch script", words, into="pretrain.sh")
+    step = _step("prove it with real training and a checkpoint", words, into="confirm.yaml")
+    return f"{step}\n  sweep run confirm.yaml"
+
+
+def _step(what: str, words: list[str], into: str = "") -> str:
+    return f"{text.paragraph(f'Next, {what}:')}\n{text.command(words, into and f'> {into}')}"
+
+
+def _again(
+    command: str, question: Question, more: tuple[str, ...] = (), **changes: Any
+) -> list[str]:
+    """The user's own command, with other options or more flags."""
+    given = [*question.flags, *more]
+    return options.words(command, question.options | changes) + ["--", *given] * bool(given)
+
+
+def _about(question: Question, found: Estimate) -> dict[str, Any]:
+    """The options that, with a job's flags, give its estimate again."""
+    job = found.job
+    return vars(Budget.of(found.cluster)) | {
+        "calibration": question.options.get("calibration"),
+        "family": None if job.family == "gpt" else job.family,
+        "stack": None if job.stack == "megatron-core" else job.stack,
+    }
+
+
+def _checking(question: Question, found: Estimate, trace: bool = False) -> list[str]:
+    about = _about(question, found) | {"trace": trace}
+    return [*options.words("plan check", about), "--", *flags.to_args(found.job)]
+
+
+def _changed(check: Check, after: Estimate) -> list[str]:
+    """A script with a few more flags where those say it all, and else the whole job."""
+    question, before = check.question, check.estimate.job
+    old = flags_by_name(before)
+    added = [w for name, w in flags_by_name(after.job).items() if old.get(name) != w]
+    more = tuple(word for words in added for word in words)
+    if question.source is None or question.maximize or not _gives(before, more, after.job):
+        return _checking(question, after)
+    same = after.cluster == check.estimate.cluster
+    budget = {} if same else vars(Budget.of(after.cluster))
+    return _again("plan check", question, more, **budget)
+
+
+def _gives(job: Job, more: tuple[str, ...], wanted: Job) -> bool:
+    merged = flags.make_job(flags.merge(job.settings(), flags.parse(more)) | {"gpus": wanted.gpus})
+    return flags.to_args(merged) == flags.to_args(wanted)

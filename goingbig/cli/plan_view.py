@@ -1,0 +1,152 @@
+"""The screen of `plan`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from goingbig.answers import Plan
+from goingbig.cli import next_steps, sections, text
+from goingbig.cli.sections import figure
+from goingbig.documents import cost
+from planner.estimate import Estimate
+from planner.instances import hosts
+from planner.sizes import format_count, format_mib
+from reports.wording import layout_in_words, model_in_words
+
+Columns = dict[str, Callable[[Estimate], str]]
+
+
+def screen(plan: Plan) -> list[str]:
+    context = text.facts([("Evidence", sections.evidence("estimated")), *facts(plan).items()])
+    notes = "\n".join(map(text.paragraph, plan.notes))
+    if least := plan.smallest:
+        leanest = sections.job_facts(least)[plan.space.has_one_model :]
+        about = [text.facts(leanest), sections.memory(least)] * (least.verdict != "fits")
+        return [notes, context, *about, sections.remarks(least), next_steps.after_nothing(plan)]
+    best = plan.candidates[0]
+    return [
+        text.heading(title(plan)),
+        context,
+        notes,
+        _ranking(plan),
+        sections.memory(best, "Number 1: memory"),
+        text.facts(sections.running(plan.question, best)),
+        _levers(plan),
+        sections.remarks(best),
+        next_steps.after_plan(plan),
+    ]
+
+
+def title(plan: Plan) -> str:
+    space = plan.space
+    what = "micro batch" if plan.question.maximize == "micro_batch_size" else "sequence"
+    words = {
+        "biggest": f"The biggest {space.family.upper()} models that fit",
+        "fastest": "The fastest layouts that fit",
+        "fewest": "The fewest devices that train it",
+        "cards": "The fewest of each device that train it",
+        "most": f"The largest {what} that fits",
+    }[plan.kind]
+    return words + (f", within {space.days:g} days" if space.days else "")
+
+
+def facts(plan: Plan) -> dict[str, str]:
+    """What the answer holds for."""
+    space, found = plan.space, (*plan.candidates, plan.smallest)[0]
+    assert found is not None
+    held = "; ".join(space.held(plan.cluster))
+    limits = [str(space.shape)] * (plan.kind == "biggest")
+    limits += [f"utilisation of at least {space.min_utilisation:.0%}"] * bool(space.min_utilisation)
+    model = f"{model_in_words(found.job)}: {format_count(found.parameters)} parameters"
+    any_card = "Nodes of 8 GPUs, each card with its usable memory and its usual network."
+    if plan.kind == "cards" and not space.sets("fp16", "bf16"):
+        held = "bf16 where the device has it, else fp16;" + held.partition(";")[2]
+    return {
+        "Model": model if space.has_one_model else "",
+        "Assumed": any_card if plan.kind == "cards" else plan.cluster.assumption,
+        "Held": held,
+        "Limits": "; ".join(limits),
+    }
+
+
+def _ranking(plan: Plan) -> str:
+    columns = _what_differs(plan) | _how_it_runs(plan)
+    rows = [
+        [str(rank), *(cell(found) for cell in columns.values())]
+        for rank, found in enumerate(plan.candidates, 1)
+    ]
+    left = (0, 2) if plan.kind == "cards" else (0,)
+    header, *others = text.table([["", *columns], *rows], left)
+    lines = [header]
+    for line, found in zip(others, plan.candidates, strict=True):
+        lines += [line, *(text.paragraph(more, "     ") for more in _details(plan, found) if more)]
+    legend = (
+        f"MFU is model FLOPs utilisation. Days are for {sections.training_tokens(plan.question)}."
+    )
+    return "\n".join([*lines, "", text.paragraph(legend)])
+
+
+def _what_differs(plan: Plan) -> Columns:
+    count: Columns = {"Devices": lambda found: f"{found.job.gpus:,}"}
+    if plan.question.maximize == "micro_batch_size":
+        return {
+            "Micro batch": lambda found: f"{found.job.training.micro_batch_size:,}",
+            "Global batch": lambda found: f"{found.job.global_batch:,}",
+        }
+    by_kind: dict[str, Columns] = {
+        "biggest": {
+            "Size": lambda found: format_count(found.parameters),
+            "Layers": lambda found: str(found.job.model.num_layers),
+            "Hidden": lambda found: f"{found.job.model.hidden_size:,}",
+            "Heads": lambda found: str(found.job.model.num_attention_heads),
+        },
+        "fastest": {
+            "Global batch": lambda found: f"{found.job.global_batch:,}",
+            "Step": lambda found: sections.duration(found.step_ms),
+        },
+        "fewest": count,
+        "cards": count | {"Kind": lambda found: found.cluster.device.name},
+        "most": {"Sequence": lambda found: f"{found.job.training.seq_length:,}"},
+    }
+    return by_kind[plan.kind]
+
+
+def _how_it_runs(plan: Plan) -> Columns:
+    question = plan.question
+    columns: Columns = {
+        "Memory": lambda found: format_mib(found.fullest.device_mib),
+        "Tokens/s": lambda found: format_count(found.tokens_per_second),
+        "MFU": lambda found: f"{found.utilisation:.0%}",
+        "Days": lambda found: figure(found.days(question.space.tokens)),
+    }
+    if question.price is not None:
+        columns["Cost"] = lambda found: format_count(cost(question, found) or 0)
+    return columns
+
+
+def _details(plan: Plan, found: Estimate) -> list[str]:
+    job = found.job
+    if plan.kind not in ("fewest", "cards"):
+        return [layout_in_words(job)]
+    places = hosts(found.cluster.device, job.gpus, job.tp)
+    where = " or ".join(f"{nodes:,} x {kind.name}" for kind, nodes in places)
+    return [layout_in_words(job) * (plan.kind == "fewest"), where and f"on {where}"]
+
+
+def _levers(plan: Plan) -> str:
+    if not plan.levers:
+        return ""
+    best, rows = plan.candidates[0], []
+    for name, found in plan.levers.items():
+        if found is None:
+            rows.append((f"  {name}", "", "", "no bigger"))
+            continue
+        gain = f"{found.parameters / best.parameters - 1:+.0%}"
+        price = f"{format_count(found.tokens_per_second)} tokens/s"
+        if found.job.training.optimizer_cpu_offload:
+            price += f", host {format_mib(found.host_mib)}"
+        rows.append((f"  {name}", format_count(found.parameters), gain, price))
+    lines = [text.heading("What each lever would add, with these flags")]
+    for line, name in zip(text.table(rows, left=(0, 3)), plan.levers, strict=True):
+        lines += [line, text.paragraph(next_steps.lever_flags(plan, name), "     ")]
+    return "\n".join(lines)

@@ -1,0 +1,117 @@
+"""What the files that a question names add to it. The user's own options and flags always win."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from planner import flags
+from planner.budget import Budget
+from planner.errors import InputError
+from planner.job import Settings
+from planner.search import Space
+
+if TYPE_CHECKING:
+    from planner.formats import Source
+
+SWEEP_SUFFIXES = (".yaml", ".yml")
+
+
+@dataclass(frozen=True)
+class Gathered:
+    space: Space
+    budget: Budget
+    notes: tuple[str, ...] = ()
+    source: Source | None = None  # a script or a log
+
+
+def gather(options: dict[str, Any], fixed: Settings, budget: Budget, searching: bool) -> Gathered:
+    found = Gathered(Space(fixed=fixed), budget)
+    if "model" in options:
+        from planner import formats
+
+        found = _with_source(found, formats.read_model(str(options["model"])), searching)
+    if "source" in options:
+        path = Path(options["source"])
+        if path.suffix.lower() in SWEEP_SUFFIXES:
+            found = _with_sweep_file(found, path, searching)
+        else:
+            from planner import formats
+
+            variables = _variables(options.get("variables", {}))
+            found = _with_source(found, formats.read(path, variables), searching)
+    elif "variables" in options:
+        raise InputError("--set gives a value to a variable of a script. Name the script too.")
+    if "calibration" in options and not found.budget.names_a_device:
+        found = replace(found, budget=_under(found.budget, _budget_of(options["calibration"])))
+    return found
+
+
+def _with_source(found: Gathered, source: Source, searching: bool) -> Gathered:
+    space, budget = found.space, found.budget
+    if source.gpus_problem and not (budget.names_a_count or budget.instance):
+        raise InputError(source.gpus_problem)
+    space = Space(
+        fixed=source.resolve(space.fixed, searching),
+        family=source.family or space.family,
+        stack=source.stack or space.stack,
+    )
+    theirs = Budget(gpu=source.gpu, gpus=source.gpus, gpus_per_node=source.gpus_per_node)
+    notes = source.notes
+    if left := [f"--{flags.BY_FIELD[name].name}" for name in source.open if not space.sets(name)]:
+        notes += (f"{source.name} leaves open {', '.join(left)}.",)
+    kept = None if source.kind == "model" else source
+    return Gathered(space, _under(budget, theirs), found.notes + notes, kept)
+
+
+def _with_sweep_file(found: Gathered, path: Path, searching: bool) -> Gathered:
+    from sweeps.file import load
+    from sweeps.recipes import recipe
+
+    if not searching:
+        raise InputError(f"A sweep file holds many jobs. Size them with `plan --from {path}`.")
+    shipped = not path.exists() and len(path.parts) == 1
+    file = load(recipe(path.name) if shipped else path)
+    theirs = file.space()
+    space = theirs.fixing(**found.space.fixed)
+    space = replace(space, fixed=flags.merge(theirs.fixed, found.space.fixed))
+    if found.budget.names_a_count:
+        space = replace(space, choices={n: v for n, v in space.choices.items() if n != "gpus"})
+    notes = shipped * (f"There is no {path} here, so the shipped recipe of that name is used.",)
+    budget = _under(found.budget, Budget(**file.budget.model_dump()))
+    return Gathered(space, budget, found.notes + notes)
+
+
+def _under(mine: Budget, theirs: Budget) -> Budget:
+    """The user's budget, with a file's devices and their count where it names none."""
+    if not (mine.gpu or mine.instance or mine.neuron_cores):
+        if mine.mem is None:
+            mine = replace(mine, gpu=theirs.gpu, mem=theirs.mem, instance=theirs.instance)
+            mine = replace(mine, network_gbps=mine.network_gbps or theirs.network_gbps)
+            if theirs.neuron_cores and not mine.nodes:
+                mine = replace(mine, neuron_cores=mine.gpus or theirs.neuron_cores, gpus=None)
+    elif mine.instance:  # which brings its own count
+        return mine
+    if not (mine.gpus or mine.neuron_cores):
+        mine = replace(mine, gpus_per_node=mine.gpus_per_node or theirs.gpus_per_node)
+        if not mine.nodes:
+            mine = replace(mine, gpus=theirs.gpus or theirs.neuron_cores, nodes=theirs.nodes)
+    return replace(mine, headroom=mine.headroom or theirs.headroom)
+
+
+def _budget_of(sweep_folder: str) -> Budget:
+    from sweeps.folder import SweepFolder
+
+    return Budget.of(SweepFolder(Path(sweep_folder)).manifest().cluster)
+
+
+def _variables(given: Mapping[str, Any] | Sequence[str]) -> dict[str, str]:
+    if isinstance(given, Mapping):
+        return {name: str(value) for name, value in given.items()}
+    pairs = [word.partition("=") for word in given]
+    for name, equals, _ in pairs:
+        if not (equals and name.isidentifier()):
+            raise InputError(f"--set takes NAME=VALUE, such as NUM_LAYERS=24, not {name!r}.")
+    return {name: value for name, _, value in pairs}
