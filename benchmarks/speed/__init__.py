@@ -1,0 +1,1 @@
+"""How fast the planner is. Run `python -m benchmarks.speed`; docs/speed.md has the method."""
