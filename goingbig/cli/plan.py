@@ -86,6 +86,8 @@ def _print_jobs(question: Question, found: Sequence[Estimate], output: dict[str,
         alike = [one for one in found if one.cluster == found[0].cluster]
         budget = Budget.of(found[0].cluster).options()
         print(formats.export(output["export"], alike, budget=budget), end="")
+        if output["export"].lower() == "flags":  # the other kinds say so in a comment
+            print(f"Estimated for: {found[0].attention}; {found[0].adam}.", file=sys.stderr)
 
 
 def _write_page(path: Path, **content: Any) -> None:

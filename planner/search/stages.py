@@ -31,7 +31,8 @@ def ways(space: Space, cluster: Cluster, plain: Layouts) -> Iterator[Layouts]:
 
 def _cuts(space: Space, cluster: Cluster, plain: Layouts) -> Iterator[Layouts]:
     yield plain
-    piped = plain.take(plain.arrays[PP] > 1)
+    # The older stacks have only equal stages, and interleave only in a pipeline of three or more.
+    piped = plain.take(plain.arrays[PP] > (1 if space.stack == "megatron-core" else 2))
     if not len(piped) or any(value for name in INTERLEAVING for value in space.values(name)):
         return
     may_interleave, depths = not space.sets(*INTERLEAVING), space.values("num_layers")
