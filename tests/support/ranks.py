@@ -40,12 +40,12 @@ def _rank(rank, count, log, function, args):
     os._exit(0 if function(*args) else 1)
 
 
-def run_trial(path, request, fault=None):
+def run_trial(path, request, fault=None, ranks=None):
     """The ranks' reports. `fault()` runs first on every rank, and must be importable."""
     trial = TrialFolder(path)
     trial.write_request(request)
     count = 1 if request.device == "virtual" else request.job.gpus
-    on_ranks(count, _work, trial, fault, log=trial.log)
+    on_ranks(ranks or count, _work, trial, fault, log=trial.log)
     return trial.reports()
 
 

@@ -73,7 +73,7 @@ class Pretraining(ABC):
             with plain_install.applied():
                 yield
         finally:
-            self.chunks, self.optimizer = [], None
+            self._drop_model()
             parallel_state.destroy_model_parallel()
 
     def _make_groups(self) -> None:
@@ -189,8 +189,14 @@ class Pretraining(ABC):
         checkpoint.load(path, self.chunks, self.optimizer)
 
     def free(self) -> None:
-        self.chunks, self.optimizer = [], None
+        self._drop_model()
         parallel_state.get_global_memory_buffer().buffer.clear()
+
+    def _drop_model(self) -> None:
+        for chunk in self.chunks:
+            # This closes a cycle through autograd, which Python's collector cannot see.
+            chunk.config.grad_scale_func = None
+        self.chunks, self.optimizer = [], None
 
     def software(self) -> dict[str, str]:
         found = {name: version(name) for name in ("torch", "megatron-core")}
