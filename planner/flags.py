@@ -172,6 +172,12 @@ def fields_of(name: str) -> list[str]:
     return [BY_NAME[name].field for name in names if name in BY_NAME]
 
 
+def takes_value(name: str) -> bool:
+    """Of a flag that has a field."""
+    name = canonical(name)
+    return BY_NAME[name].type is not bool if name in BY_NAME else "{}" in ALIASES.get(name, "")
+
+
 def _is_modelled(name: str, values: list[str]) -> bool:
     """Some flags take values that have no model here. Those are carried like other flags."""
     if name == "spec":

@@ -1,20 +1,23 @@
 """The files that users already have, and the files that they run next.
 
-Each reader and writer is imported when it is used, since `plan` has a second for everything.
+The larger readers and writers are imported only when used: `plan` has a second for everything.
 """
 
 from __future__ import annotations
 
+import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from planner.errors import InputError, did_you_mean
 from planner.estimate import Estimate
 from planner.formats.launch_script import launch_command, sbatch_script, torchrun_script
-from planner.formats.models import read_model
+from planner.formats.models import read_config, read_model
 from planner.formats.presets import PRESETS
 from planner.formats.source import Measured, Source
 from planner.formats.spelling import stack_args
+from planner.formats.text import exists, opened
 
 __all__ = [
     "EXPORTS",
@@ -23,11 +26,41 @@ __all__ = [
     "Source",
     "export",
     "launch_command",
+    "read",
     "read_model",
     "stack_args",
 ]
 
 EXPORTS = ("flags", "torchrun", "sbatch", "sweep")
+MOST_SCRIPT_CHARACTERS = 2**18
+
+
+def read(file: str | Path, variables: Mapping[str, str] | None = None) -> Source:
+    """A launch script, a log or a model's configuration, told apart by what they hold.
+
+    `variables` pins a script's variables, and its arguments by their numbers.
+    """
+    from planner.formats import huggingface, log, script
+
+    path = Path(file).expanduser()
+    if exists(path) and path.is_dir():
+        return read_config(path)
+    with opened(path) as stream:
+        head = stream.read(MOST_SCRIPT_CHARACTERS + 1)
+    whole = len(head) <= MOST_SCRIPT_CHARACTERS
+    is_json = path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"', head)
+    if (is_json and not whole) or head.startswith("#!") or not log.looks_like_one(head):
+        if is_json:
+            return huggingface.parse(head, str(path)) if whole else read_config(path)
+        if whole and "\0" not in head:
+            return script.parse(head, path, variables or {})
+    if path.is_file() and (source := log.parse(path)):
+        return source
+    raise InputError(
+        f"{path} has no table of Megatron's arguments, as a log has near its start, and is no "
+        f"launch script of up to {MOST_SCRIPT_CHARACTERS // 1024} KiB. Give the whole log of the "
+        "first node, or the script."
+    )
 
 
 def export(kind: str, estimates: Sequence[Estimate], budget: Sequence[str] = ()) -> str:

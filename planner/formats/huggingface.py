@@ -13,6 +13,7 @@ from planner.flags import LARGEST_NUMBER
 from planner.formats.source import Source
 from planner.job import Settings
 from planner.patterns import MOST_LAYERS
+from planner.settings import Family
 
 
 class Config:
@@ -79,7 +80,7 @@ def from_config(values: dict[str, Any], name: str) -> Source:
     config = Config(name, values)
     kind = _model_type(config)
     settings = ARCHITECTURES[kind](config)
-    family = "bert" if kind == "bert" else "gpt"
+    family: Family = "bert" if kind == "bert" else "gpt"
     return Source(
         name=name, kind="model", settings=settings, family=family, notes=tuple(config.notes)
     )

@@ -62,7 +62,7 @@ def _all_have(rows: list[dict[str, Any]], key: str, value: Any) -> bool:
 
 
 def _stated(job: Job, together: list[Job]) -> dict[str, Any]:
-    """The job as a mapping. It has every key of the other jobs, so that none is left to a search."""
+    """The job as a mapping, with nothing left for the sweep to choose."""
     settings, names = job.settings(), list(CHOSEN_UNLESS_STATED)
     if any(other.pp > 1 for other in together):
         names += _OF_A_PIPELINE
