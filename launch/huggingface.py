@@ -6,11 +6,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-from launch.trial import DeviceName
 from planner import flags
 from planner.errors import InputError
 from planner.job import Job
+
+if TYPE_CHECKING:  # `plan` imports this module, and has no time for pydantic
+    from launch.trial import DeviceName
 
 FINETUNING_RATE = 2e-5  # the lowest that Devlin et al. (2019) recommend
 

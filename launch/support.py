@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from launch import huggingface
-from launch.trial import DeviceName
 from planner import flags, kernels, pipeline
 from planner.errors import InputError
 from planner.hardware import Device
 from planner.job import Job, Settings
+
+if TYPE_CHECKING:  # `plan` imports this module, and has no time for pydantic
+    from launch.trial import DeviceName
 
 APEX_KERNELS = {
     "masked_softmax_fusion": "scaled_masked_softmax_cuda",

@@ -30,7 +30,8 @@ class Ran:
     def commands(self):
         """The arguments of each `plan` command that the output suggests."""
         lines = self.out.replace("\\\n", " ").splitlines()
-        return [shlex.split(line)[1:] for line in lines if line.startswith("  plan")]
+        suggested = [line.partition(" > ")[0] for line in lines if line.startswith("  plan")]
+        return [shlex.split(line)[1:] for line in suggested]
 
 
 def plan(args=""):

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from planner import flags, rules
@@ -66,6 +67,12 @@ def every_job(space, devices):
             valid = {name: array[keep] for name, array in rows.items()}
             tables.append(Table.evaluate(layouts.common, valid, devices))
     return Table.join(tables)
+
+
+def holding(share, space, devices):
+    """The devices with the memory in which this share of the space's jobs fit."""
+    table = every_job(space, devices)
+    return with_memory(devices, np.quantile(table.device_mib + table.error_mib, share) + 0.5)
 
 
 def distinct(table, by=None, count=4):

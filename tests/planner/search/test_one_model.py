@@ -10,7 +10,7 @@ from planner.search import Space
 from planner.search.fewest import device_counts
 from planner.search.rows import VIRTUAL
 from tests.support.jobs import cluster
-from tests.support.searching import distinct, every_job, figures, one_model, with_memory
+from tests.support.searching import distinct, every_job, figures, holding, one_model, with_memory
 
 
 def space_of(args):
@@ -20,6 +20,7 @@ def space_of(args):
 @pytest.mark.parametrize("seed", range(11))
 def test_the_fastest_layouts_equal_brute_force(seed):
     space, devices = one_model(seed)
+    devices = holding(0.5, space, devices)
     table = every_job(space, devices)
     best = distinct(table.take(table.fits), by=0)
     assert 0 < table.fits.sum() < len(table)
@@ -30,7 +31,7 @@ def test_the_fastest_layouts_equal_brute_force(seed):
 @pytest.mark.parametrize("seed", range(0, 11, 2))
 def test_the_fewest_devices_equal_brute_force(seed):
     space, devices = one_model(seed, days=[None, 0.4][seed % 4 // 2], tokens=2e9)
-    devices = with_memory(replace(devices, gpus_per_node=4), 5_000)
+    devices = holding(0, space, replace(devices, gpus=4, gpus_per_node=4))
     found = search.fewest(space, devices)
     for count in device_counts(devices):
         table = every_job(space, replace(devices, gpus=count))
@@ -50,9 +51,11 @@ def test_the_fewest_devices_equal_brute_force(seed):
 )
 def test_the_largest_size_equals_brute_force(seed, name, values):
     space, devices = one_model(seed)
-    devices = with_memory(replace(devices, gpus=2), 7_000)
     space = space.fixing(**{VIRTUAL: None, "recompute_granularity": None})
     space = space.fixing(micro_batch_size=2) if name == "seq_length" else space
+    devices = holding(
+        0.5, space.choosing(**{name: [values[7], values[40]]}), replace(devices, gpus=2)
+    )
     table = every_job(space.choosing(**{name: values}), devices)
     table = table.take(table.fits)
     expected = distinct(table, by=table.column(name)).column(name).tolist()
