@@ -26,9 +26,10 @@ def for_job(job: Job, cluster: Cluster) -> Command | None:
     if not job.stack.startswith("megatron") or cluster.device.kind == "neuron":
         return None
     try:
-        pieces = re.split(r" \\\n +", formats.launch_command(job, cluster.gpus_per_node))
+        command = formats.launch_command(job, cluster.gpus_per_node)
     except InputError:  # its stack has no way to spell the job
         return None
+    pieces = re.split(r" \\\n +| (?=--)", command)
     where = ", on every node" * (job.gpus > cluster.gpus_per_node)
     return Command(pieces, f"Run it in a Megatron-LM checkout{where}. It makes a short first run.")
 

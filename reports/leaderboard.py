@@ -44,16 +44,17 @@ def _section(board: Board, redact: Redactor, room: int) -> Section:
     sweeps = board.sweeps.values()
     findings_title, findings = summary.failures(board, redact)
     ended = [sweep.conclusion for sweep in sweeps if len(sweeps) == 1 and not sweep.running]
-    notes = [*ended, *(note for sweep in sweeps for note in sweep.notes)]
+    caveats = [note for sweep in sweeps for note in sweep.notes]
     for entry in board.ranked[:1]:
-        notes += [note for rank in entry.trial.result.ranks for note in rank.notes]
+        caveats += [note for rank in entry.trial.result.ranks for note in rank.notes]
     return Section(
         title="The " + " and ".join(GOALS[objective] for objective in board.objectives),
         budget=wording.budget_in_words(board.cluster),
         headline=summary.headline(board),
         evidence=board.evidence,
         proof=summary.proof(board),
-        notes=list(dict.fromkeys(filter(None, notes))),
+        caveats=list(dict.fromkeys(caveats)),
+        notes=list(filter(None, ended)),
         findings_title=findings_title,
         findings=findings,
         plots=board_plots(board),
@@ -84,11 +85,11 @@ def _table(board: Board, redact: Redactor, room: int) -> Table:
 
 def _columns(board: Board) -> dict[Column, Callable[[Entry], Cell]]:
     """A column with nothing in it is dropped afterwards."""
-    places = {entry: place for place, entry in enumerate(board.ranked, 1)}
+    places = {entry: number for number, entry in enumerate(board.ranked, 1)}
     unbeaten = set(map(id, front(board.searched)))
     first, several = board.objectives[0], len(board.sweeps) > 1
 
-    def rank(entry: Entry) -> Cell:
+    def place(entry: Entry) -> Cell:
         if entry not in places:
             return Cell({"search": "", "final": "final run"}.get(entry.trial.role, "miniature"))
         return Cell(f"{places[entry]:,}", places[entry])
@@ -100,7 +101,7 @@ def _columns(board: Board) -> dict[Column, Callable[[Entry], Cell]]:
     speed = "Tokens/s" if board.timed else "Estimated tokens/s"
     return {
         Column("Trial", on_phone=True, best_is_low=True): lambda e: _number(e.trial.number, "d"),
-        Column("Rank", on_phone=True, best_is_low=True): rank,
+        Column("Place", on_phone=True, best_is_low=True): place,
         Column("Sweep", "text", on_phone=True, choice=True): lambda e: Cell(e.label * several),
         Column("Outcome", "outcome", on_phone=True, choice=True): _outcome,
         Column("Evidence", "text", on_phone=not several): lambda e: Cell(e.trial.result.evidence),

@@ -114,6 +114,7 @@ class Section:
     headline: Headline
     evidence: Evidence | None
     proof: Sequence[Finding] = ()  # what else bears on the winner, such as its miniature
+    caveats: Sequence[str] = ()  # how the trials differed from the job that was asked for
     notes: Sequence[str] = ()
     findings_title: str = ""
     findings: Sequence[Finding] = ()

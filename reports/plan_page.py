@@ -104,7 +104,7 @@ def _verdict(found: Estimate) -> Finding:
 
 
 COLUMNS = (
-    Column("Rank", on_phone=True, best_is_low=True),
+    Column("Place", on_phone=True, best_is_low=True),
     Column("Verdict", "outcome", on_phone=True),
     Column("Evidence", "text", on_phone=True),
     Column("Size", on_phone=True),

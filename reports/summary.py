@@ -89,9 +89,12 @@ def failures(board: Board, redact: Redactor) -> tuple[str, list[Finding]]:
     findings = []
     for word, group in sorted(by_outcome.items(), key=lambda item: -len(item[1])):
         result, size = group[0].trial.result, group[0].trial.parameters
-        text = f"{board.name(group[0])} ({format_count(size)}) {wording.outcome_in_words(result)}."
-        text = f"{len(group):,} trials. The smallest, {text}" if group[1:] else f"T{text[1:]}"
-        if result.reason and not result.failed_allocation:
+        who = f"{board.name(group[0])} ({format_count(size)})"
+        who = f"{len(group):,} trials. The smallest, {who}," if group[1:] else f"T{who[1:]}"
+        text = f"{who} {wording.outcome_in_words(result)}."
+        if result.failed_allocation and board.cluster.device.kind == "cuda":
+            text += " The CUDA context, NCCL and fragmentation take the rest."
+        elif result.reason and not result.failed_allocation:
             text += " " + log_lines([result.reason], redact, room=400)[0]
         log = [] if board.winner else log_lines(result.lines, redact, room=2000)
         findings.append(Finding(tone=tone(result), tag=word, text=text, log=log))

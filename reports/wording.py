@@ -11,7 +11,7 @@ from planner.job import Job
 from planner.sizes import format_mib
 
 if TYPE_CHECKING:
-    from launch.trial import Result
+    from launch.trial import Allocation, Result
 
 _ESTIMATED_OUTCOMES = {"passed": "fits", "device-oom": "too-big", "cancelled": "unsure"}
 _OUTCOMES = {
@@ -55,9 +55,13 @@ def outcome_in_words(result: Result) -> str:
     if result.rank is not None:
         words += f", on rank {result.rank}"
     if failed := result.failed_allocation:
-        asked, held = format_mib(failed.requested_mib), format_mib(failed.allocated_mib)
-        words += f": it asked for {asked} more, with {held} allocated"
+        words += f": {allocation_in_words(failed)}"
     return words
+
+
+def allocation_in_words(failed: Allocation) -> str:
+    asked, held = format_mib(failed.requested_mib), format_mib(failed.allocated_mib)
+    return f"it asked for {asked} more, with {held} allocated"
 
 
 def model_in_words(job: Job) -> str:

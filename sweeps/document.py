@@ -42,7 +42,9 @@ def read_text(path: Path) -> str:
 
 
 def to_yaml(data: dict[str, Any]) -> str:
-    return yaml.safe_dump(data, sort_keys=False, default_flow_style=None, allow_unicode=True)
+    return yaml.safe_dump(
+        data, sort_keys=False, default_flow_style=None, allow_unicode=True, width=1000
+    )
 
 
 def plain_key(key: str | int) -> str:

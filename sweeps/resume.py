@@ -140,4 +140,5 @@ def _environment(setting: Setting) -> dict[str, str]:
         "budget": describe(setting.cluster),
         "device": setting.device,
         "executor": setting.file.executor.kind,
+        "command": " ".join(["sweep run FILE", *setting.overrides]),
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -30,6 +31,7 @@ class Setting:
     device: DeviceName
     stands_in: bool = False  # the budget's hardware is not here, so a miniature runs on CPU ranks
     notes: tuple[str, ...] = ()
+    overrides: tuple[str, ...] = ()  # the options of `sweep run` that replace the file's choices
 
     @property
     def local(self) -> bool:
@@ -112,16 +114,20 @@ def choose_setting(
         budget = replace(budget, **dict[str, Any]({count: gpus, "nodes": None}))
     cluster = replace(budget, mem=budget.mem if mem is None else mem).cluster()
     wanted: DeviceName = "neuron" if cluster.device.kind == "neuron" else "cuda"
+    options = {"--device": None if device == "auto" else device, "--gpus": gpus, "--mem": mem}
+    overrides = tuple(f"{name} {shlex.quote(str(v))}" for name, v in options.items() if v)
+    setting = Setting(file=file, cluster=cluster, device=wanted, overrides=overrides)
 
     if device == "cpu":
-        return Setting(file=file, cluster=on_cpu(cluster), device="cpu")
+        return replace(setting, cluster=on_cpu(cluster), device="cpu")
     if device == "virtual" and file.workload == "command":
         raise InputError("A command of your own cannot be traced. Leave out --device virtual.")
     if device not in ("auto", wanted) and (device, wanted) != ("virtual", "cuda"):
         fix = "Change the budget, or leave out --device."
         raise InputError(f"--device {device} does not suit {describe(cluster)} {fix}")
-    setting = Setting(file=file, cluster=cluster, device=wanted if device == "auto" else device)
-    if device == "virtual" or not setting.local:
+    if device == "virtual":
+        return replace(setting, device="virtual")
+    if not setting.local:
         return setting
     return _on_this_machine(setting, may_fall_back=device == "auto")
 

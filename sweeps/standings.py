@@ -77,6 +77,7 @@ def _record(trial: Trial, objectives: Sequence[Objective], running: bool) -> Tri
         parameters=trial.entry.predicted.parameters,
         predicted_peak_mib=trial.entry.predicted.peak_mib,
         predicted_tokens_per_second=trial.predicted_tokens_per_second,
+        params=trial.entry.params,
         checkpoint=trial.checkpoint,
         scores=scores(trial, objectives),
     )

@@ -18,7 +18,7 @@ from launch.trial import RankReport, Result
 from planner.errors import InputError
 from planner.job import Job
 from planner.sizes import format_count, format_mib
-from reports.wording import outcome_in_a_word, split_in_words
+from reports.wording import allocation_in_words, outcome_in_a_word, split_in_words
 from sweeps.folder import SweepFolder
 from sweeps.setting import Setting
 from sweeps.trial import Trial
@@ -142,6 +142,8 @@ def _details(trial: Trial) -> str:
 
 def _cause(result: Result) -> str:
     reason = textwrap.shorten(result.reason, LONGEST_CAUSE, placeholder=" ...")
+    if result.failed_allocation:
+        reason = f"{allocation_in_words(result.failed_allocation)}."
     if result.outcome == "cancelled" or not result.phase:
         return reason
     who = "In" if result.rank is None else f"Rank {result.rank}, in"

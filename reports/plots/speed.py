@@ -121,11 +121,11 @@ def choices(estimates: Sequence[Estimate]) -> Plot | None:
 def _bars(bars: Sequence[tuple[str, float]], unit: str, title: str, caption: str) -> Plot:
     """Each label stands above its bar, where a long one has room."""
     values = [value for _, value in bars]
-    with canvas(0.65 + 0.4 * len(bars), left_inches=0.1) as paper:
+    with canvas(0.7 + 0.48 * len(bars), left_inches=0.1) as paper:
         colours = [COLOUR["accent" if value == max(values) else "part7"] for value in values]
         paper.axes.barh(range(len(bars)), values, 0.3, color=colours)
         for row, (label, value) in enumerate(bars):
-            paper.write(label, (0, row), ha="left", xytext=(0, 7.5))
+            paper.write(label, (0, row), ha="left", xytext=(0, 9))
             paper.write(format_count(value), (value, row), ha="left", va="center", xytext=(4, 0))
         paper.axes.set(xlim=(0, max(values) * 1.15), ylim=(len(bars) - 0.6, -0.75), yticks=[])
         paper.axes.grid(visible=False)

@@ -17,7 +17,7 @@ const DETAILS = {
       make("table", { className: "small" }, ...rows.map((cells, index) =>
         make("tr", {}, ...cells.map((cell) => make(index ? "td" : "th", {}, cell))))))),
   log: (title, lines) =>
-    make("div", {}, make("h3", {}, title), make("pre", { tabIndex: 0 }, lines.join("\n"))),
+    make("div", { className: "log" }, make("h3", {}, title), make("pre", { tabIndex: 0 }, lines.join("\n"))),
   command: (title, flags) =>
     make("div", { className: "copyable" },
       make("div", { className: "bar-of-tools" }, make("h3", {}, title),
@@ -91,8 +91,10 @@ function setUp(ranking) {
       row.opened.remove();
       row.opened = null;
     } else {
-      const parts = unpack(details[row.index]).map(([kind, ...rest]) => DETAILS[kind](...rest));
-      const inside = make("div", { className: "halves" }, parts[0], make("div", {}, ...parts.slice(1)));
+      const parts = (...kinds) => unpack(details[row.index])
+        .flatMap(([kind, ...rest]) => (kinds.includes(kind) ? DETAILS[kind](...rest) : []));
+      const halves = [parts("facts"), parts("table", "command")].map((half) => make("div", {}, ...half));
+      const inside = make("div", { className: "halves" }, ...halves, ...parts("log"));
       row.opened = make("tr", { className: "opened" }, make("td", { colSpan: headings.length }, inside));
       row.element.after(row.opened);
     }

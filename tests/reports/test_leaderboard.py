@@ -57,7 +57,7 @@ def test_the_top_says_what_won_how_surely_and_why_bigger_ones_failed(source):
         "77.6% of the ceiling, and 1.96 times the reference entry",
         "shape-only tensors",
         "pretrain_gpt.py --num-layers 64",
-        "2 trials. The smallest, trial 2 (4.10B) ran out of device memory while saving",
+        "2 trials. The smallest, trial 2 (4.10B), ran out of device memory while saving",
     ):
         assert words in text_of(page)
     assert plots_of(page) == [

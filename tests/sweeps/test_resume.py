@@ -203,8 +203,9 @@ def test_files_that_are_not_ours_are_never_overwritten(machine, theirs):
 
 def test_the_folder_records_its_format_versions_and_hardware(machine):
     write_sweep(trials=1)
-    sweep("run small.yaml")
+    sweep("run small.yaml --mem '5 GiB'")
     manifest = SweepFolder(Path("runs/small")).manifest()
+    assert manifest.environment["command"] == "sweep run FILE --mem '5 GiB'"
     assert manifest.format == 1
     assert {"python", "torch", "megatron-core", "optuna", "machine"} <= manifest.environment.keys()
     assert manifest.cluster.device.name == "A100-40GB"
