@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag, ValidationError
 
+from launch import command
 from launch.data.options import Finetuning
 from launch.executors import ExecutorConfig, LocalConfig
 from planner import flags
@@ -277,10 +278,12 @@ def _problems(file: SweepFile) -> list[tuple[Place, str]]:
 
 
 def _refusals(file: SweepFile) -> Iterator[tuple[Place, str]]:
-    """From those that will read the budget and the options, at the first key that they name."""
+    """From those that will read the budget, options and command, at the first key they name."""
     checks: dict[str, Callable[[], object]] = {"budget": lambda: _check_budget(file.budget)}
     if file.workload == "finetune":
         checks["options"] = lambda: Finetuning.of(file.options)
+    if template := file.command:
+        checks["command"] = lambda: command.check(template)
     for section, check in checks.items():
         try:
             check()

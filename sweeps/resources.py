@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -15,7 +15,7 @@ from planner.job import Job
 from planner.sizes import format_mib
 from sweeps import standings
 from sweeps.file import SweepFile
-from sweeps.folder import SweepFolder, discard_checkpoint
+from sweeps.folder import SweepFolder
 from sweeps.setting import Setting
 from sweeps.trial import Prediction, Trial
 
@@ -63,15 +63,15 @@ def _lack_of_memory(request: Request, predicted: Prediction) -> str | None:
     )
 
 
-def discard_beaten_checkpoints(file: SweepFile, trials: Sequence[Trial]) -> None:
-    """A trial passes only once its checkpoint has loaded, so the winner's is always sound."""
+def beaten(file: SweepFile, trials: Sequence[Trial]) -> Iterator[Trial]:
+    """Those whose checkpoints can go. The winner's is sound: it passed by loading it."""
     if file.keep_checkpoints == "all":
         return
     winner = standings.best(trials, file.objective)
     for trial in trials:
         wanted = winner and trial.passed and winner.number in (trial.number, trial.entry.follows)
         if not wanted and trial.result.outcome != "running":
-            discard_checkpoint(trial.folder)
+            yield trial
 
 
 def worst_case(

@@ -10,7 +10,7 @@ from launch.executors import Executor
 from launch.trial import RankReport, Request
 from reports.redact import Redactor
 from sweeps.file import SweepFile
-from sweeps.folder import SweepFolder
+from sweeps.folder import SweepFolder, discard_checkpoint
 from sweeps.scrub import scrub
 from sweeps.trial import Entry, Trial
 
@@ -58,11 +58,16 @@ class Runner:
     def next_number(self) -> int:
         return max(self._trials, default=-1) + 1
 
-    def recover(self) -> None:
-        """Adopt what an earlier process left running, and line up what has to be run again."""
+    def adopt(self) -> None:
+        """Take over all that an earlier process left running, so that Ctrl-C would cancel all."""
         for trial in self.trials:
             if trial.result.outcome == "running" and self._executor.reattach(trial.folder):
                 self._flying.add(trial.number)
+
+    def recover(self) -> None:
+        """Collect the adopted trials that have ended, and line up what has to be run again."""
+        for trial in self.trials:
+            if trial.number in self._flying:
                 if self._executor.poll(trial.folder) != "ended":
                     self._watcher.note(f"Trial {trial.number} is still running, and is adopted.")
                     continue
@@ -110,6 +115,13 @@ class Runner:
         trial = replace(trial, entry=trial.entry.model_copy(update={"pruned": reason}))
         self._folder.write_entry(trial)
         self._trials[trial.number] = trial
+
+    def discard_checkpoint(self, trial: Trial) -> None:
+        discard_checkpoint(trial.folder)
+        if "://" in (trial.result.checkpoint or "") and self._executor.discard(trial.folder):
+            result = trial.result.model_copy(update={"checkpoint": None})
+            trial.folder.write_result(result)
+            self._trials[trial.number] = replace(trial, result=result)
 
     def cancel_all(self) -> None:
         """Every trial is cancelled before any result is written, in case the disk is full."""

@@ -15,7 +15,7 @@ BLOCK_BYTES = 2**20
 
 def scrub(folder: TrialFolder, result: Result, redact: Redactor) -> Result:
     """Hide the secrets in an ended trial's logs and reports, and give its result without them."""
-    for log in folder.path.glob("*.log"):
+    for log in (*folder.path.glob("*.log"), *folder.path.glob("closing.json")):
         _scrub_log(log, [value.encode(errors="surrogateescape") for value in redact.values])
     ranks = [rank.model_copy(update={"reason": redact(rank.reason)}) for rank in result.ranks]
     for before, after in zip(result.ranks, ranks, strict=True):

@@ -35,6 +35,7 @@ def run_sweep(
     widest = candidates.smallest(most_devices=True)
     setting.check_before_any_trial(widest)
     executor = setting.executor()
+    executor.check(setting.request(widest))
     executor.slots(setting.request(widest))  # refuses if the devices are not there
     with folder.locked():
         manifest = manifest_for(setting, folder)
@@ -67,8 +68,9 @@ class Sweep:
         if count := len(self._runner.trials):
             self._watcher.note(f"Resuming, with {count} trial{'s' * (count > 1)} in the folder.")
         self._agree_on_cost()
-        self._runner.recover()
+        self._runner.adopt()
         try:
+            self._runner.recover()
             self._search.catch_up(self._searched)
             return self._conclude(self._explore(), self._follow_up())
         except BaseException:
@@ -80,9 +82,13 @@ class Sweep:
 
     def _conclude(self, *reasons: str | None) -> SweepRecord:
         text = " ".join(filter(None, [self._finding(), *reasons]))
-        resources.discard_beaten_checkpoints(self._file, self._runner.trials)
+        self._discard_beaten_checkpoints()
         self._folder.write_manifest(self._folder.manifest().model_copy(update={"conclusion": text}))
         return self._draw(running=False)
+
+    def _discard_beaten_checkpoints(self) -> None:
+        for trial in resources.beaten(self._file, self._runner.trials):
+            self._runner.discard_checkpoint(trial)
 
     @property
     def _searched(self) -> list[Trial]:
@@ -158,7 +164,7 @@ class Sweep:
                 for trial in ended:
                     self._search.tell(trial)
                 self._recent += ended
-                resources.discard_beaten_checkpoints(self._file, self._runner.trials)
+                self._discard_beaten_checkpoints()
                 self._stale = True
                 return
             self._prune()

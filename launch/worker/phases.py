@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from itertools import count
 from typing import TYPE_CHECKING
 
+from launch import sharing
 from launch.trial import Outcome, Phase, Request
 from launch.worker.reporter import Reporter
 from planner.estimator import estimate
@@ -133,6 +134,7 @@ class Trial:
         path = self.reporter.folder.checkpoint
         with self.phase("save"):
             self.workload.save(path)
+            sharing.wait_for_checkpoint(self.reporter.folder, self.reporter.report.rank)
         uninterrupted = self.go_on(index, "train", "evaluate")
         self.workload.free()
         gc.collect()
