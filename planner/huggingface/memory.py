@@ -158,12 +158,13 @@ def moments(job: Job) -> dict[str, Tensors]:
 
 
 def _forward(n: Sizes) -> Num:
-    """A layer returns its attention weights, so they live until it ends, as its outputs do."""
-    job = n.job
-    returned = (
-        n.scores * FP32 if job.family == "bert" and n.cast and job.model.attention_dropout else 0
-    )
-    return returned + n.states * (3 * FP32 + n.cast)
+    """The block's output, its sum with the stream, and in BERT that sum's norm."""
+    outputs = n.states * (2 * FP32 + n.job.element_bytes)
+    if n.job.family == "gpt" or not n.cast:
+        return outputs
+    # Only casts of these are kept, but Python holds them until the layer ends.
+    probabilities = n.scores * FP32 if n.job.model.attention_dropout else 0
+    return outputs + probabilities + 2 * n.states * FP32
 
 
 def _beside_recompute(n: Sizes) -> Num:
@@ -176,7 +177,9 @@ def _backward(n: Sizes) -> Num:
     size, kept = n.job.element_bytes, attention(n)
     stream = n.states * FP32
     freed = total(_around_block(n)) * (n.job.family == "bert")  # BERT's norm comes last
-    through_mlp = stream + n.states * size - freed + n.wide * size + n.oblong * size
+    # A matrix's gradient meets that of its input; then it is cast to fp32 in place of its weight.
+    matrix = np.maximum((n.states + n.wide + n.oblong) * size, n.oblong * FP32)
+    through_mlp = stream - freed + matrix
     # Softmax's backward pass holds the incoming gradient, a product, and its result.
     spent = total(mlp(n)) + freed + kept["probabilities"] + kept["context"] + n.square * n.cast
     through_softmax = stream + n.scores * (3 * FP32) - spent

@@ -9,4 +9,6 @@ with ExitStack() as undo:
     no_cuda.import_megatron(undo)
     for name in ("devices.cpu", "devices.virtual", "workloads.gpt", "workloads.bert", "run"):
         import_module(f"launch.worker.{name}")
+    for name in ("finetune", "pretraining"):
+        import_module(f"launch.worker.workloads.huggingface.{name}")
     import_module("torch._dynamo")  # torch's optimizers import it when they are first made

@@ -9,7 +9,7 @@ from transformers import BertConfig, GPT2Config
 
 from planner.job import Job
 
-ATTENTION = {"attn_implementation": "eager"}
+ATTENTION: dict[str, Any] = {"attn_implementation": "eager"}
 """The one implementation that every device has, and whose memory does not depend on the card."""
 
 DROPOUT_KEYS = {
