@@ -14,7 +14,7 @@ Verdict = Literal["fits", "tight", "too-big", "unknown"]
 
 EVIDENCE_IN_WORDS: dict[Evidence, str] = {
     "estimated": "arithmetic; nothing was run",
-    "traced": "Megatron Core ran at full size on shape-only tensors; no GPU, loss or checkpoint",
+    "traced": "the real code ran at full size on shape-only tensors; no GPU, loss or checkpoint",
     "cpu": "real training on CPU ranks under an enforced budget, with a real checkpoint",
     "device": "real training on the accelerators, with a real checkpoint",
 }

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from launch import support
 from launch.data import check_data
+from launch.data.options import Finetuning
 from launch.executors import Executor, make_executor
 from launch.trial import EVIDENCE, DeviceName, Request
+from planner import neuron
 from planner.budget import Budget, describe, on_cpu
 from planner.detect import SAME_MEMORY, detect
 from planner.errors import InputError
@@ -49,7 +53,15 @@ class Setting:
     @property
     def evidence(self) -> Evidence:
         """Nothing traces a NeuronCore, so without one there are only estimates."""
-        return "estimated" if self.stands_in and self.device == "neuron" else EVIDENCE[self.device]
+        if self.stands_in and self.device == "neuron":
+            return "estimated"
+        return "cpu" if self.on_xlas_cpu else EVIDENCE[self.device]
+
+    @property
+    def on_xlas_cpu(self) -> bool:
+        inherited = dict(os.environ) if self.local else {}
+        asked = (inherited | self.file.env | self.file.executor.env).get("PJRT_DEVICE")
+        return self.device == "neuron" and not self.stands_in and asked == "CPU"
 
     def executor(self) -> Executor:
         config = self.file.executor
@@ -108,6 +120,23 @@ def choose_setting(
     file: SweepFile, device: DeviceChoice = "auto", gpus: int | None = None, mem: str | None = None
 ) -> Setting:
     """The setting for a sweep file and the command line's overrides."""
+    setting = _place(file, device, gpus, mem)
+    return replace(setting, notes=(*setting.notes, *_caveats(setting)))
+
+
+def _caveats(setting: Setting) -> Iterator[str]:
+    file = setting.file
+    if setting.on_xlas_cpu:
+        yield "PJRT_DEVICE is CPU, so trials run on XLA's CPU backend, with no limit on memory."
+    elif setting.device == "neuron":
+        yield neuron.UNCALIBRATED
+    if file.workload == "finetune" and not Finetuning.of(file.options).tables:
+        yield "With no data under `options`, it is synthetic. That tests capacity, not accuracy."
+    elif file.workload in ("gpt", "bert") and "data-path" not in file.fixed | file.search:
+        yield "With no `data-path`, the text is synthetic. That tests capacity, not learning."
+
+
+def _place(file: SweepFile, device: DeviceChoice, gpus: int | None, mem: str | None) -> Setting:
     budget = Budget(**file.budget.model_dump())
     if gpus is not None:
         count = "neuron_cores" if budget.neuron_cores else "gpus"

@@ -11,6 +11,8 @@ fixed:
   recompute-granularity: full
   seq-length: 512
   vocab-size: 32000
+  # The text is synthetic until this names a Megatron .bin/.idx corpus. It is split 949,50,1.
+  # data-path: ~/data/corpus_text_document
 
 # Attention heads, and whatever else is neither fixed nor listed, are the planner's to choose.
 search:
