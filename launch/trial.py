@@ -69,6 +69,11 @@ class Request(Stored):
     timed: bool = False  # use the full global batch, and time the steps after a warm-up
     seed: int = 1234
     timeout_s: float = 1800  # of running, not of queueing
+    on_xlas_cpu: bool = False  # the `neuron` device will have XLA's CPU backend, not NeuronCores
+
+    @property
+    def evidence(self) -> Evidence:
+        return "cpu" if self.on_xlas_cpu else EVIDENCE[self.device]
 
 
 class Allocation(Stored):

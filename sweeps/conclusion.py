@@ -71,7 +71,8 @@ def nothing_better(file: SweepFile, trials: Sequence[Trial]) -> str:
         return "Every job that is left is ruled out, or far beyond the budget."
     if trials[0].result.evidence == "estimated" and "parameters" in file.objective:
         return "No bigger job is estimated to fit."
-    if "parameters" not in file.objective and trials[0].result.evidence in ("estimated", "traced"):
+    timed = "throughput" in file.objective and trials[0].result.evidence in ("cpu", "device")
+    if "parameters" not in file.objective and not timed:
         return ""
     if file.objective != ("parameters",):
         return f"No job that is left is expected to fit and be over {within} better."

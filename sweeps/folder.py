@@ -24,7 +24,7 @@ from typing import Any
 from pydantic import Field, ValidationError
 
 from launch.folder import TrialFolder, write_atomically
-from launch.trial import EVIDENCE, Request, Result, Stored
+from launch.trial import Request, Result, Stored
 from planner.errors import InputError
 from planner.estimate import Evidence
 from planner.hardware import Cluster
@@ -172,7 +172,7 @@ def discard_checkpoint(folder: TrialFolder) -> None:
 
 
 def _running(request: Request) -> Result:
-    return Result(outcome="running", evidence=EVIDENCE[request.device])
+    return Result(outcome="running", evidence=request.evidence)
 
 
 def _try_lock(descriptor: int, mode: int) -> bool:

@@ -63,7 +63,8 @@ class PlannerSampler(BaseSampler):
 
     def _strategies(self, turn: int) -> list[Strategy]:
         objectives = self._setting.file.objective
-        if "parameters" not in objectives and not self._setting.measures:
+        timed = "throughput" in objectives and self._setting.measures
+        if "parameters" not in objectives and not timed:
             return [lambda prospects, _: next_unlisted(prospects, self._candidates.fields)]
         if len(objectives) == 2:
             both: list[Strategy] = [next_bigger, next_on_front]

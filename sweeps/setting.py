@@ -59,7 +59,7 @@ class Setting:
 
     @property
     def on_xlas_cpu(self) -> bool:
-        inherited = dict(os.environ) if self.local else {}
+        inherited = dict(os.environ) if self.file.executor.kind in ("local", "slurm") else {}
         asked = (inherited | self.file.env | self.file.executor.env).get("PJRT_DEVICE")
         return self.device == "neuron" and not self.stands_in and asked == "CPU"
 
@@ -95,6 +95,7 @@ class Setting:
             timed="throughput" in file.objective and self.device != "virtual",
             seed=file.seed,
             timeout_s=file.trial_timeout,
+            on_xlas_cpu=self.on_xlas_cpu,
         )
 
     def final_request(self, winner: Job, paid: bool) -> Request | None:

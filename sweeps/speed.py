@@ -63,7 +63,8 @@ def next_unlisted(prospects: Prospects, fields: Sequence[str]) -> int | None:
     """Where nothing is timed: a job for each combination of searched values, fastest first."""
     rows = prospects.open.copy()
     for trial in prospects.trials:
-        rows &= ~prospects.rows_like(trial.job, fields)
+        if trial.result.outcome != "device-oom":  # which a leaner job with these values may not be
+            rows &= ~prospects.rows_like(trial.job, fields)
     counts = prospects.table.column("gpus")
     untried = ~np.isin(counts, [trial.job.gpus for trial in prospects.trials])
     speed = prospects.table.tokens_per_second

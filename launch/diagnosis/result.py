@@ -14,7 +14,7 @@ from launch.diagnosis import command, log
 from launch.diagnosis.failure import Failure
 from launch.diagnosis.signs import EXCEPTION, FULL_DISK, Finding, Weight
 from launch.folder import TrialFolder
-from launch.trial import EVIDENCE, Ending, Phase, RankReport, Request, Result
+from launch.trial import Ending, Phase, RankReport, Request, Result
 
 
 def diagnose(trial: TrialFolder) -> Result:
@@ -32,7 +32,7 @@ def diagnose(trial: TrialFolder) -> Result:
         failure = _failure(trial, reports, witnesses)
     stated = (report.evidence for report in reports if report.evidence)
     known: dict[str, Any] = _measurements(reports) | {
-        "evidence": next(stated, EVIDENCE[request.device]),
+        "evidence": next(stated, request.evidence),
         "seconds": max((ending.seconds for ending in witnesses), default=0.0),
         "ranks": reports,
     }

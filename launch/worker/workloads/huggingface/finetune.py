@@ -62,7 +62,7 @@ class Finetune(DataParallel):
             return model
         # A model that is already a classifier may have a head for other classes.
         return make.from_pretrained(
-            name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True
+            name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, **models.LOADING
         )
 
     def _config(self, name: str, labels: tuple[str, ...]) -> Any:

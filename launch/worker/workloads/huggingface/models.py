@@ -12,6 +12,9 @@ from planner.job import Job
 ATTENTION: dict[str, Any] = {"attn_implementation": "eager"}
 """The one implementation that every device has, and whose memory does not depend on the card."""
 
+LOADING: dict[str, Any] = {"use_kernels": False}
+"""Else `from_pretrained` swaps in kernels from the hub, which are not sized and fail on XLA."""
+
 DROPOUT_KEYS = {
     "hidden_dropout": ("hidden_dropout_prob", "dropout"),
     "attention_dropout": ("attention_probs_dropout_prob", "attention_dropout"),

@@ -22,6 +22,7 @@ from launch.worker.devices.base import Device
 from launch.worker.workloads.base import Step
 from launch.worker.workloads.data import Sample, Split
 from launch.worker.workloads.huggingface.backends import backend_of
+from launch.worker.workloads.huggingface.models import LOADING
 from planner import kernels, pipeline
 from planner.parameters import total_parameters
 
@@ -195,7 +196,8 @@ class DataParallel(ABC):
     def load(self, path: Path) -> None:
         """The weights come through `transformers` itself, as a user will load them."""
         with self.backend.host():
-            self.model.load_state_dict(type(self.model).from_pretrained(path).state_dict())
+            saved = type(self.model).from_pretrained(path, **LOADING)
+            self.model.load_state_dict(saved.state_dict())
             state = torch.load(path / TRAINING_STATE, weights_only=True, mmap=True)
         for held in state["optimizer"]["state"].values():
             held |= {name: self.backend.upload(held[name]) for name in ("exp_avg", "exp_avg_sq")}
