@@ -9,7 +9,7 @@ python -m benchmarks.trace.agreement --explain 17 -- --micro-batch-size 2
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from benchmarks.trace.jobs import random_case
@@ -72,10 +72,12 @@ def compare(
         yield Comparison(estimated.stages[stage], trace_stage(job, cluster, stage, tensors))
 
 
-def survey(seeds: range, every: bool) -> bool:
+def survey(
+    seeds: range, every: bool, case: Callable[[int], tuple[Job, Cluster]] = random_case
+) -> bool:
     errors, faulty, ran_out = [], set(), set()
     for seed in seeds:
-        job, cluster = random_case(seed)
+        job, cluster = case(seed)
         for stage in compare(job, cluster, every):
             errors += [abs(stage.error)] if stage.counts else []
             ran_out |= {seed} if stage.traced.failed_allocation else set()
