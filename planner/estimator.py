@@ -115,6 +115,7 @@ def _overheads_mib(job: Job, cluster: Cluster, stage: Num, line: Timeline) -> di
     runtime = "Neuron runtime" if cluster.device.kind == "neuron" else "CUDA context"
     return {
         "fragmentation": overhead.fragmentation_mib(cluster, line.lasting / MIB, line.peak / MIB),
+        "pinned segment": overhead.pinned_mib(job, cluster),
         runtime: overhead.context_mib(job, cluster),
         "NCCL buffers": overhead.nccl_mib(job, cluster, stage),
         "measured beside the allocator": cluster.extra_mib,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from planner.hardware import Cluster
+from planner.hardware import MIB, Cluster
+from planner.huggingface import memory as huggingface
 from planner.job import Job, Num
 from planner.kernels import HOPPER
 
@@ -87,6 +88,12 @@ def fragmentation_mib(cluster: Cluster, lasting_mib: Num, peak_mib: Num) -> Num:
     if cluster.device.kind == "cpu":
         return 0
     return SEGMENT_MIB + ROUNDING_SHARE * lasting_mib + STRANDED_SHARE * (peak_mib - lasting_mib)
+
+
+def pinned_mib(job: Job, cluster: Cluster) -> Num:
+    """The fragmentation that Hugging Face's models add."""
+    applies = job.stack == "transformers" and cluster.device.kind == "cuda"
+    return huggingface.pinned(job) / MIB if applies else 0
 
 
 def cached_mib(peak_mib: Num, largest_block_mib: Num) -> Num:
