@@ -10,7 +10,7 @@ from planner import flags, kernels, pipeline, rules, timing
 from planner.estimate import Estimate, Stage, Verdict
 from planner.hardware import MIB, Cluster
 from planner.job import Job, Num
-from planner.memory import host, overhead
+from planner.memory import host, overhead, state
 from planner.memory.moments import Timeline, timeline
 from planner.memory.tensors import added, total
 from planner.parameters import total_parameters
@@ -113,8 +113,10 @@ def estimate(job: Job, cluster: Cluster) -> Estimate:
 
 def _overheads_mib(job: Job, cluster: Cluster, stage: Num, line: Timeline) -> dict[str, Num]:
     runtime = "Neuron runtime" if cluster.device.kind == "neuron" else "CUDA context"
+    rounded_mib = state.rounding_mib(job, line.share, line.lasting)
+    short_lived_mib = (line.peak - line.lasting) / MIB
     return {
-        "fragmentation": overhead.fragmentation_mib(cluster, line.lasting / MIB, line.peak / MIB),
+        "fragmentation": overhead.fragmentation_mib(cluster, rounded_mib, short_lived_mib),
         "pinned segment": overhead.pinned_mib(job, cluster),
         runtime: overhead.context_mib(job, cluster),
         "NCCL buffers": overhead.nccl_mib(job, cluster, stage),

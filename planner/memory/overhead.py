@@ -28,10 +28,8 @@ STRANDED_SHARE = 0.05
 """The share of short-lived memory that is lost in partly used segments when the device is full.
 In NVIDIA/Megatron-LM#525, 1.15 GiB were lost beside 23 GiB of activations."""
 
-ROUNDING_SHARE = 0.003
 SEGMENT_MIB = 22
-"""Lasting tensors lose what the allocator rounds up, and it has one 20 MiB and one 2 MiB segment
-that it has only begun."""
+"""The allocator has one 20 MiB and one 2 MiB segment that it has only begun."""
 
 CACHED_SHARE = 0.01
 CACHED_BLOCKS = 1.0
@@ -83,11 +81,21 @@ def outside_mib(job: Job, cluster: Cluster, stage: Num) -> Num:
     return context_mib(job, cluster) + nccl_mib(job, cluster, stage)
 
 
-def fragmentation_mib(cluster: Cluster, lasting_mib: Num, peak_mib: Num) -> Num:
+def rounding_mib(tensor_mib: Num) -> Num:
+    """What a lasting tensor leaves unused of its segment, by c10/cuda/CUDACachingAllocator.cpp.
+
+    From 10 MiB it has its own, rounded up to 2 MiB. From 1 MiB it shares 20 MiB with its like.
+    """
+    shared = np.clip(tensor_mib, 1, 10)
+    own = 2 * np.ceil(tensor_mib / 2) - tensor_mib
+    return np.where(tensor_mib >= 10, own, 20 / np.floor(20 / shared) - shared)
+
+
+def fragmentation_mib(cluster: Cluster, rounded_mib: Num, short_lived_mib: Num) -> Num:
     """What the allocator cannot give back when it runs short."""
     if cluster.device.kind == "cpu":
         return 0
-    return SEGMENT_MIB + ROUNDING_SHARE * lasting_mib + STRANDED_SHARE * (peak_mib - lasting_mib)
+    return SEGMENT_MIB + rounded_mib + STRANDED_SHARE * short_lived_mib
 
 
 def pinned_mib(job: Job, cluster: Cluster) -> Num:

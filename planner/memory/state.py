@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from planner import kernels
+from planner.hardware import MIB
 from planner.job import Job, Num
+from planner.memory import overhead
 from planner.memory.tensors import Tensors, largest
 from planner.parameters import Share, lasting_matrices
 
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1}
+
+HUGGING_FACE_ROUNDING = 0.003
+"""An assumed share of the lasting bytes: these models do not have Megatron's matrices."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,35 @@ def clipping_copy(job: Job, share: Share) -> Num:
     return 4 * np.minimum(most, optimized_parameters(job, share))
 
 
+def rounding_mib(job: Job, share: Share, lasting: Num) -> Num:
+    """What the allocator rounds up, since every matrix has tensors of its own outside the buffers.
+
+    It depends on the width: nothing for a hidden size of 4,096, and 8% of the state for 1,280.
+    """
+    if job.stack == "transformers":
+        return HUGGING_FACE_ROUNDING * lasting / MIB
+    updated = optimized_parameters(job, share) / np.maximum(share.parameters, 1)
+    updated = updated * (1 - offloaded_fraction(job))
+    moments = 1 if job.training.optimizer == "sgd" else 2
+    copies: dict[float, Num] = defaultdict(float)  # of a matrix, by the bytes of an element
+    copies[job.element_bytes] += not job.layout.use_distributed_optimizer
+    copies[job.element_bytes] += not kernels.has_gradient_buffer(job)
+    copies[master_weight_bytes(job)] += updated
+    copies[moment_bytes(job) / moments] += moments * updated
+    copies[4] += _copies_gradients(job) * updated
+    matrices = lasting_matrices(job, share)
+    return sum(
+        each * sum(n * overhead.rounding_mib(weights * (size / MIB)) for weights, n in matrices)
+        for size, each in copies.items()
+        if size and np.any(each)
+    )
+
+
+def _copies_gradients(job: Job) -> bool:
+    """Adam wants fp32 gradients, so half-precision ones are copied at each step."""
+    return kernels.gradient_bytes(job) < 4 and not job.training.use_precision_aware_optimizer
+
+
 def state(job: Job, share: Share) -> State:
     training, parameters = job.training, share.parameters
     optimized = optimized_parameters(job, share) * (1 - offloaded_fraction(job))
@@ -73,9 +108,7 @@ def state(job: Job, share: Share) -> State:
     if training.fp8_format and not training.fp8_param_gather:
         always["FP8 weights"] = 2 * share.in_layers  # one copy by rows and one by columns
 
-    # Adam wants fp32 gradients, so half-precision ones are copied at each step.
-    copies = kernels.gradient_bytes(job) < 4 and not training.use_precision_aware_optimizer
-    copied = {"fp32 gradients": optimized * 4} if copies else {}
+    copied = {"fp32 gradients": optimized * 4} if _copies_gradients(job) else {}
     if kernels.has_gradient_buffer(job):
         return State(always, {}, copied)
     if job.stack == "megatron-lm-2021":

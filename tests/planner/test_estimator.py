@@ -4,9 +4,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from launch.worker.devices.allocator import CachingAllocator
 from planner import rules
 from planner.estimator import estimate, evaluate
 from planner.hardware import MIB
+from planner.memory import overhead
 from planner.parameters import total_parameters
 from tests.support.jobs import cluster, job
 
@@ -168,3 +170,20 @@ def test_a_calibrated_cluster_corrects_memory_and_time():
     assert found.fullest.device_mib == pytest.approx(plain.fullest.device_mib + grown)
     assert evaluate(one, measured).device_mib == pytest.approx(found.fullest.device_mib)
     assert found.step_ms == pytest.approx(2 * plain.step_ms)
+
+
+@pytest.mark.parametrize("mib", [1.5, 3.125, 7, 9.375, 10, 12.5, 45.375, 64])
+def test_rounding_is_what_the_allocators_model_loses(mib):
+    allocator = CachingAllocator()
+    for _ in range(780):  # whole segments, however many share one
+        allocator.allocate(int(mib * MIB))
+    assert overhead.rounding_mib(mib) == pytest.approx(allocator.reserved / MIB / 780 - mib)
+
+
+def test_a_width_whose_matrices_fill_their_segments_loses_less():
+    def lost(hidden):
+        shape = f"--num-layers 32 --hidden-size {hidden} --num-attention-heads 8 --seq-length 64"
+        stage = estimate(job(f"{shape} --bf16"), cluster(1)).fullest
+        return stage.parts_mib["fragmentation"] / stage.peak_allocated_mib
+
+    assert lost(2048) < 0.005 < 0.03 < lost(1280)

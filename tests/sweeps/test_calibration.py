@@ -41,10 +41,10 @@ def test_what_nvml_saw_beside_the_allocator_is_learnt(machine):
 
 
 def test_no_job_that_ran_out_is_said_to_fit(machine):
-    """Here the peaks are as estimated, but something else takes 500 MiB."""
+    """Here the peaks are as estimated, but something else takes 800 MiB."""
 
     def fault(request):
-        full = machine.need_mib(request.job, SAME) > SAME.budget_mib - 500
+        full = machine.need_mib(request.job, SAME) > SAME.budget_mib - 800
         return full and {"outcome": "device-oom"}
 
     machine.fault = fault
