@@ -27,12 +27,15 @@ def candidates(space: Space, cluster: Cluster, reach: float = 1.3, limit: int = 
     most_mib = reach * cluster.budget_mib
     best = leaders_of(grid, 1) if len(grid) > limit else Table.empty()
     ladders = []
+    if len(best):  # what a device holds beside the tensors does not grow with the model
+        beside_mib = best.device_mib[0] - best.peak_allocated_mib[0]
+        biggest = 1.1 * best.parameters[0] * (most_mib - beside_mib) / best.peak_allocated_mib[0]
     for layouts in grid.blocks():
         least, most = 0, ceiling(layouts, cluster, reach)
         if len(best):
-            least, most = best.parameters[0] / 2, np.minimum(most, best.parameters[0] * reach * 1.1)
+            least, most = best.parameters[0] / 2, np.minimum(most, biggest)
         if len(found := grid.ladders(layouts, least, most)) and len(best):
-            top = found.rung_of(best.parameters[0] * reach * 1.1)
+            top = found.rung_of(biggest)
             found = replace(found, low=found.rung_of(least), high=np.minimum(top, found.high))
         ladders.append(found)
 
