@@ -77,9 +77,7 @@ def nothing_better(file: SweepFile, trials: Sequence[Trial]) -> str:
     if file.objective != ("parameters",):
         return f"No job that is left is expected to fit and be over {within} better."
     if any(trial.result.outcome in ("device-oom", "host-oom") for trial in trials):
-        return (
-            f"Whatever is over {within} bigger needs at least as much memory as a job that failed."
-        )
+        return f"By the estimate, all that is over {within} bigger needs as much as a failed job."
     return f"The search space has nothing over {within} bigger that may fit."
 
 

@@ -15,6 +15,9 @@ from sweeps.trial import Trial
 
 SHAPE_FIELDS = ("num_layers", "hidden_size", "num_attention_heads")
 
+PIECES_DOUBT = 0.015
+"""How much more another width may hold: the spread of the fragmentation estimate over traces."""
+
 
 class Prospects:
     """Arrays have one entry for each row of the table."""
@@ -34,8 +37,24 @@ class Prospects:
 
     @cached_property
     def failing_mib(self) -> float:
-        """The least need at which a job has run out of device memory."""
-        return min(self.needs_mib("device-oom"), default=math.inf)
+        """The need from which the failures rule out every job.
+
+        How memory falls into pieces depends on the sizes of a model's matrices. So a job that had
+        room, but in pieces, speaks for other widths only once a second width has failed too.
+        """
+        proven_mib = max(self.needs_mib("passed"), default=0.0)
+        certain: list[float] = []
+        by_width: dict[tuple[int, int], float] = {}
+        for trial in self.having("device-oom"):
+            need_mib = self.calibration.trial_need_mib(trial)
+            width = trial.job.model.hidden_size, trial.job.tp
+            if not self._had_room(trial):
+                certain.append(need_mib)
+            elif need_mib > proven_mib:
+                by_width[width] = min(need_mib, by_width.get(width, math.inf))
+        first, second, *_ = sorted([*by_width.values(), math.inf, math.inf])
+        doubted_mib = min(first, self.budget_mib) * (1 + PIECES_DOUBT)
+        return min(max(first, doubted_mib), second, *certain)
 
     @cached_property
     def host_limit(self) -> float:
@@ -52,6 +71,9 @@ class Prospects:
         rows &= self.table.parameters < self.host_limit
         for trial in self.trials:
             rows &= ~self.rows_like(trial.job, list(self.table.settings))
+        for trial in self.having("device-oom"):
+            as_full = self.need_mib >= self.calibration.trial_need_mib(trial) * rounding
+            rows &= ~(as_full & self.rows_like(trial.job, ("hidden_size", *LAYOUT_FIELDS)))
         return rows
 
     @cached_property
@@ -75,6 +97,14 @@ class Prospects:
         rows = np.zeros(len(self.table), dtype=bool)
         rows[index] = True
         return rows
+
+    def _had_room(self, trial: Trial) -> bool:
+        """Whether the allocation that failed would have fitted, but for fragmentation."""
+        failed = trial.result.failed_allocation
+        if not failed or trial.request.cluster.device.kind != "cuda":
+            return False
+        outside_mib = trial.entry.predicted.outside_mib + self.calibration.extra_outside_mib
+        return failed.allocated_mib + failed.requested_mib + outside_mib < self.budget_mib
 
     def _column(self, name: str) -> np.ndarray:
         varying = self.table.settings

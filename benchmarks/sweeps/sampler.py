@@ -37,12 +37,21 @@ from sweeps.setting import Setting, choose_setting
 from sweeps.study import Search
 from sweeps.trial import Entry, Prediction, Trial
 
-BUDGETS = [(2, "4G"), (2, "8G"), (1, "16G"), (4, "12G"), (2, "24G"), (2, "40G")]
+BUDGETS = [
+    (2, "4G"),
+    (2, "8G"),
+    (1, "16G"),
+    (4, "12G"),
+    (2, "24G"),
+    (2, "40G"),
+    (1, "32G"),
+    (2, "16G"),
+]
 BIASES = (-0.1, 0.0, 0.1)
 NEAR = 1.01
 TARGET_TRIALS = 6
 MOST_TRIALS = {"planner": 20, "tpe": 300}
-SEARCHED_REACH = 1.03  # for the true largest model: the estimate is never this far above a trace
+SEARCHED_REACH = 1.05  # for the true largest model: the estimate is never this far above a trace
 
 Oracle = Callable[[Job, Cluster], Result]
 

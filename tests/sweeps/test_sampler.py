@@ -8,6 +8,7 @@ import pytest
 from optuna.trial import TrialState
 
 from planner import flags, rules, search
+from planner.estimator import estimate
 from sweeps.candidates import Candidates
 from sweeps.file import load
 from sweeps.setting import choose_setting
@@ -40,7 +41,7 @@ def test_the_edge_is_found_whatever_the_estimates_bias(machine, memory):
     assert best["parameters"] >= true_table(machine).parameters.max() / 1.01
     assert len(machine.submitted) <= 6
     assert "passed; " in ran.words
-    assert "did not. Whatever is over 1% bigger" in ran.words
+    assert "did not. By the estimate, all that is over 1% bigger" in ran.words
 
 
 @pytest.mark.parametrize("room", [1, 3])
@@ -63,6 +64,32 @@ def test_after_a_failure_nothing_that_needs_more_is_tried(machine):
         if earlier.result.outcome == "device-oom":
             needs = [machine.need_mib(t.job, t.request.cluster) for t in (earlier, later)]
             assert needs[1] < needs[0]
+
+
+@pytest.mark.parametrize("in_pieces", [True, False])
+def test_a_width_that_fragments_does_not_rule_out_the_others(machine, in_pieces):
+    """A job just below the best fails first. Only a failure with room to spare leaves doubt."""
+    write_sweep(tolerance=0)
+    table = true_table(machine)
+    best = table.job(0)
+    leaner = table.device_mib < table.device_mib[table.parameters == table.parameters[0]].min()
+    unlucky = table.take(leaner & (table.column("hidden_size") != best.model.hidden_size))
+    unlucky = unlucky.job(int(unlucky.device_mib.argmax()))
+
+    def fragments(request):
+        if request.job.model.hidden_size == unlucky.model.hidden_size:
+            peak_mib = estimate(request.job, request.cluster).peak_allocated_mib
+            failed = {"requested_mib": 0, "allocated_mib": peak_mib} if in_pieces else None
+            return {"outcome": "device-oom", "failed_allocation": failed}
+        return None
+
+    machine.fault = fragments
+    shape = ("num_layers", "hidden_size", "num_attention_heads", "tensor_model_parallel_size")
+    write_sweep(tolerance=0, start_with=[{name: unlucky.settings()[name] for name in shape}])
+    sweep("run small.yaml")
+    assert outcomes()[0] == "device-oom"
+    found = sweep("show runs/small --json").json["best"]["parameters"]
+    assert (found == table.parameters[0]) == in_pieces
 
 
 def test_the_edge_is_found_by_passes_and_failures_alone(machine):
