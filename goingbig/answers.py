@@ -69,10 +69,13 @@ def plan(question: Question) -> Plan:
         space = search.workable(space, cluster)
     for attempt, notes in _attempts(question, kind, space):
         found = _estimates(question, _search(question, kind, attempt, cluster), cluster)
-        found = _worth_showing(found)[: question.top]
+        found = _worth_showing(found, lengths_differ=kind == "fastest")
         if found and found[0].verdict == "fits":
             notes += _at_a_limit(question, attempt, found[0].job)
-            return _answer(question, kind, attempt, found, [*question.notes, *notes])
+            notes += _lengths_left_out(attempt, found) if kind == "fastest" else ()
+            return _answer(
+                question, kind, attempt, found[: question.top], [*question.notes, *notes]
+            )
     return _nothing(question, kind, attempt, cluster)
 
 
@@ -115,6 +118,9 @@ def _search(question: Question, kind: Kind, space: Space, cluster: Cluster) -> l
     count = question.top + SPARE_CHOICES
     if question.maximize:
         return search.most(space, cluster, question.maximize, count)
+    if kind == "fastest" and len(space.sequences) > 1:  # a sweep file's, each a job of its own
+        each = (space.fixing(seq_length=length) for length in space.sequences)
+        return [job for one in each for job in search.fastest(one, cluster, 1)]
     if kind != "fewest":
         return (search.biggest if kind == "biggest" else search.fastest)(space, cluster, count)
     if space.sets("gpus"):
@@ -137,12 +143,13 @@ def _estimates(question: Question, jobs: Iterable[Job], cluster: Cluster) -> tup
     return tuple(estimate(job, on(job.gpus)) for job in jobs)
 
 
-def _worth_showing(ranked: tuple[Estimate, ...]) -> tuple[Estimate, ...]:
+def _worth_showing(ranked: tuple[Estimate, ...], lengths_differ: bool) -> tuple[Estimate, ...]:
     """Without those that split the model as a better one does, and are no faster."""
     fastest: dict[tuple[int, ...], float] = {}
     kept = []
     for found in ranked:
-        split = found.job.gpus, found.job.tp, found.job.pp, found.job.ep
+        job = found.job
+        split = job.gpus, job.tp, job.pp, job.ep, lengths_differ * job.training.seq_length
         if found.tokens_per_second > fastest.get(split, 0):
             fastest[split] = found.tokens_per_second
             kept.append(found)
@@ -189,6 +196,13 @@ def _at_a_limit(question: Question, space: Space, best: Job) -> Iterator[str]:
             yield f"The search stops at {LIMIT[name]:,}, so more may fit."
     elif not space.sets(*SHAPE_FIELDS) and model.hidden_size == shape.max_layers * shape.max_aspect:
         yield "Number 1 is the biggest of these proportions. Raise --max-layers to go further."
+
+
+def _lengths_left_out(space: Space, found: tuple[Estimate, ...]) -> Iterator[str]:
+    shown = {one.job.training.seq_length for one in found}
+    for length in space.sequences:
+        if length not in shown:
+            yield f"Nothing fits with --seq-length {length}."
 
 
 def _on_every_card(question: Question) -> Plan:

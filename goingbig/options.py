@@ -54,7 +54,7 @@ FROM = Option("--from", "FILE", "a launch script, a log or a sweep file", "sourc
 FILE = Option("source", "FILE", "a launch script, or Megatron's log of a run")
 JOB = [
     Option("--model", "NAME", "a preset, a config.json, its folder, or a hub name"),
-    Option("--set", "NAME=VALUE", "a value for one of the script's variables", "variables"),
+    Option("--set", "NAME=VALUE", "for a variable of the script; 1=VALUE is its $1", "variables"),
     Option("--family", "NAME", "gpt (default) or bert"),
     Option(
         "--stack",

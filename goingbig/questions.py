@@ -45,6 +45,7 @@ class Question:
     maximize: Maximized | None
     calibration: Path | None
     source: Source | None  # a script or a log
+    sweep_file: Path | None
     notes: tuple[str, ...]
     options: dict[str, Any]  # as they were given
     flags: tuple[str, ...]  # likewise, if they came as words
@@ -88,6 +89,7 @@ def ask(megatron_flags: Flags = (), *, searching: bool = True, **options: Any) -
         maximize=_maximized(given.get("maximize")),
         calibration=Path(given["calibration"]) if "calibration" in given else None,
         source=found.source,
+        sweep_file=found.sweep_file,
         notes=found.notes,
         options=given,
         flags=tuple(megatron_flags) if isinstance(megatron_flags, list) else (),

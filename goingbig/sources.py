@@ -25,6 +25,7 @@ class Gathered:
     budget: Budget
     notes: tuple[str, ...] = ()
     source: Source | None = None  # a script or a log
+    sweep_file: Path | None = None
 
 
 def gather(options: dict[str, Any], fixed: Settings, budget: Budget, searching: bool) -> Gathered:
@@ -35,7 +36,7 @@ def gather(options: dict[str, Any], fixed: Settings, budget: Budget, searching: 
         found = _with_source(found, formats.read_model(str(options["model"])), searching)
     if "source" in options:
         path = Path(options["source"])
-        if path.suffix.lower() in SWEEP_SUFFIXES:
+        if is_sweep_file(path):
             found = _with_sweep_file(found, path, searching)
         else:
             from planner import formats
@@ -66,22 +67,31 @@ def _with_source(found: Gathered, source: Source, searching: bool) -> Gathered:
     return Gathered(space, _under(budget, theirs), found.notes + notes, kept)
 
 
+def is_sweep_file(path: Path) -> bool:
+    from sweeps.recipes import recipes
+
+    return path.suffix.lower() in SWEEP_SUFFIXES or (str(path) in recipes() and not path.is_file())
+
+
 def _with_sweep_file(found: Gathered, path: Path, searching: bool) -> Gathered:
     from sweeps.file import load
     from sweeps.recipes import recipe
+    from sweeps.space import space_of
 
-    if not searching:
-        raise InputError(f"A sweep file holds many jobs. Size them with `plan --from {path}`.")
-    shipped = not path.exists() and len(path.parts) == 1
+    shipped = not path.is_file() and len(path.parts) == 1
     file = load(recipe(path.name) if shipped else path)
-    theirs = file.space()
-    space = theirs.fixing(**found.space.fixed)
-    space = replace(space, fixed=flags.merge(theirs.fixed, found.space.fixed))
-    if found.budget.names_a_count:
-        space = replace(space, choices={n: v for n, v in space.choices.items() if n != "gpus"})
-    notes = shipped * (f"There is no {path} here, so the shipped recipe of that name is used.",)
     budget = _under(found.budget, Budget(**file.budget.model_dump()))
-    return Gathered(space, budget, found.notes + notes)
+    theirs, mine = space_of(file, budget.cluster()), found.space.fixed
+    space = replace(theirs.fixing(**mine), fixed=flags.merge(theirs.fixed, mine))
+    if found.budget.names_a_count or not searching:
+        space = replace(space, choices={n: v for n, v in space.choices.items() if n != "gpus"})
+    if space.choices and not searching:
+        raise InputError(
+            f"{path} holds many jobs. Size them with `plan --from {path}`, or fix "
+            f"{', '.join(f'--{flags.BY_FIELD[name].name}' for name in space.choices)} after `--`."
+        )
+    notes = shipped * (f"There is no {path} here, so the shipped recipe of that name is used.",)
+    return Gathered(space, budget, found.notes + notes, sweep_file=path)
 
 
 def _under(mine: Budget, theirs: Budget) -> Budget:
@@ -112,6 +122,6 @@ def _variables(given: Mapping[str, Any] | Sequence[str]) -> dict[str, str]:
         return {name: str(value) for name, value in given.items()}
     pairs = [word.partition("=") for word in given]
     for name, equals, _ in pairs:
-        if not (equals and name.isidentifier()):
+        if not (equals and (name.isidentifier() or name.isdecimal())):
             raise InputError(f"--set takes NAME=VALUE, such as NUM_LAYERS=24, not {name!r}.")
     return {name: value for name, _, value in pairs}

@@ -102,10 +102,6 @@ def _objections(job: Job, device: DeviceName) -> Iterator[str]:
         yield "The worker trains with Adam. Remove --optimizer."
     if job.training.use_legacy_models and device != "virtual":
         yield "Megatron Core has no legacy model classes to train. Remove --use-legacy-models."
-    if job.model.mtp_num_layers and _recomputed_together(job) > 1:
-        yield "Megatron recomputes --mtp-num-layers only one by one. Use --recompute-num-layers 1."
-    if job.model.num_experts and job.model.add_bias_linear and job.expert_tp > 1:
-        yield "Megatron Core cannot split experts that have a bias. Add --disable-bias-linear."
     if job.layout.tp_comm_overlap:
         yield "The worker does not set up the buffers of --tp-comm-overlap. Remove it."
     for what in _broken_in_older_releases(job):

@@ -6,12 +6,13 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
+from difflib import get_close_matches
 from functools import cache
 from importlib.resources import files
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from planner.errors import InputError, did_you_mean
+from planner.errors import InputError
 from planner.job import PARTS, Job, Settings
 
 LARGEST_NUMBER = 2**31 - 1
@@ -113,6 +114,14 @@ UNMODELLED_VALUES = {
 # Megatron Core 0.21 turned this switch on by default, and added these to turn it off.
 TURN_OFF = dict.fromkeys(("no-moe-grouped-gemm", "disable-moe-grouped-gemm"), "moe_grouped_gemm")
 
+PADDED_VOCABULARY = ("padded-vocab-size", "pad-vocab-size-to")
+
+# Forks add many flags for their logs, files and schedules. Those cannot change device memory.
+_ABOUT_RECORDS = re.compile(
+    r"(^|-)(log|logs|logging|wandb|mlflow|comet|swanlab|neptune|tensorboard|seed|warmup)(-|$)"
+    r"|^(lr|exit|job|run|exp|experiment|project)-|-(dir|interval|name)$|(data|save|load)-path$"
+)
+
 _OTHER_WORDS = {"rotary": "rope", "absolute": "learned_absolute"}  # BigScience's, for positions
 
 
@@ -195,11 +204,18 @@ def canonical(name: str) -> str:
 
 def _refuse_misspelling(name: str) -> None:
     """A flag far from every known one may belong to a fork, and is carried with a warning."""
+    if meant := nearest(name):
+        raise InputError(f"Megatron has no flag --{name}. Did you mean --{meant}?")
+
+
+def nearest(name: str) -> str | None:
+    """The flag of which this seems a misspelling. None, if it is a flag itself or near none."""
+    name = canonical(name)
     if fields_of(name) or name in carried_flags():
-        return
+        return None
     known = [f"--{known}" for known in (*BY_NAME, *ALIASES, *carried_flags())]
-    if suggestion := did_you_mean(f"--{name}", known, cutoff=0.86):
-        raise InputError(f"Megatron has no flag --{name}.{suggestion}")
+    close = get_close_matches(f"--{name}", known, n=1, cutoff=0.86)
+    return close[0][2:] if close else None
 
 
 def merge(base: Settings, override: Settings) -> Settings:
@@ -241,7 +257,9 @@ def from_mapping(mapping: Mapping[str, Any]) -> Settings:
 
 
 def make_job(settings: Settings) -> Job:
-    """A job from settings, with the method that Megatron requires of full recompute filled in."""
+    """A job from settings, with what Megatron requires of full recompute and squared ReLU."""
+    if settings.get("squared_relu"):
+        settings = settings | {"bias_gelu_fusion": False}
     if settings.get("recompute_granularity") == "full":
         method = settings.get("recompute_method") or "uniform"
         layers = settings.get("recompute_num_layers")
@@ -277,9 +295,13 @@ def carried_value(job: Job, name: str) -> list[str] | None:
 
 def unmodelled(job: Job) -> list[str]:
     """The job's flags that change memory, or may, in a way that the estimate leaves out."""
-    return [f"--{name}" for name, values, _ in split(job.other_args) if _may_matter(name, values)]
+    carried = split(job.other_args)
+    return [f"--{name}" for name, values, _ in carried if _may_matter(job, canonical(name), values)]
 
 
-def _may_matter(name: str, values: list[str]) -> bool:
-    changes_memory = carried_flags().get(canonical(name))
-    return changes_memory is None or (changes_memory and values not in (["0"], ["none"]))
+def _may_matter(job: Job, name: str, values: list[str]) -> bool:
+    if name in PADDED_VOCABULARY:
+        return values != [str(job.padded_vocabulary)]
+    if name not in carried_flags():
+        return not _ABOUT_RECORDS.search(name)
+    return carried_flags()[name] and values not in (["0"], ["none"])

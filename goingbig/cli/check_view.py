@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from goingbig.checks import Check
 from goingbig.cli import next_steps, sections, text
 from planner.estimate import Estimate
 from planner.sizes import format_count, format_mib
+
+if TYPE_CHECKING:
+    from planner.formats import Source
 
 MOST_STAGES = 8
 
@@ -91,12 +95,18 @@ def _measured(check: Check) -> str:
         for label, measured, expected, show in rows
         if measured
     ]
-    lines = text.table([("", "Measured", found.evidence.capitalize(), "Off by"), *cells]) * bool(
-        cells
-    )
+    header = ("", "Measured", found.evidence.capitalize(), "Off by")
+    columns, title = (4, "") if _is_as_logged(check, log) else (2, ", before your changes")
+    lines = text.table([row[:columns] for row in (header, *cells)]) if cells else []
     if log.out_of_memory:
         lines.append(text.paragraph(f"It ran out of memory: {log.out_of_memory}", "  "))
-    return "\n".join([text.heading("The run in the log"), *lines]) if lines else ""
+    return "\n".join([text.heading(f"The run in the log{title}"), *lines]) if lines else ""
+
+
+def _is_as_logged(check: Check, log: Source) -> bool:
+    fixed = check.question.space.fixed
+    same = {name: value for name, value in fixed.items() if name not in log.open} == log.settings
+    return same and log.gpus in (None, check.estimate.job.gpus) and not check.question.maximize
 
 
 def _changes(check: Check) -> str:

@@ -16,16 +16,19 @@ from planner.budget import Budget
 from planner.estimate import Estimate
 from planner.job import Job
 
-TRACE = "run Megatron's own code on it, with no GPU"
+TRACE = "run the real training code on it, with no GPU"
+PROVE = "prove it with real training and a checkpoint"
 EXPORTS = "For a launch script, or a sweep as proof, add --export torchrun|sbatch|sweep."
 
 
 def after_plan(plan: Plan) -> str:
-    best = plan.candidates[0]
-    if _traceable(best):
-        step = _step(f"trace number 1: {TRACE}", _checking(plan.question, best, trace=True))
+    question, best = plan.question, plan.candidates[0]
+    if question.sweep_file and question.options.keys() == {"source"} and not question.flags:
+        return _step(PROVE, ["sweep", "run", str(question.sweep_file)])
+    if _traceable(best) and best.job.stack == "megatron-core":
+        step = _step(f"trace number 1: {TRACE}", _checking(question, best, trace=True))
         return f"{text.paragraph(EXPORTS)}\n{step}"
-    return _exporting("plan", plan.question, best)
+    return _exporting("plan", question, best)
 
 
 def after_nothing(plan: Plan) -> str:
@@ -85,7 +88,7 @@ def _exporting(command: str, question: Question, found: Estimate) -> str:
         return _step("get its flags, to confirm it on Trainium with `workload: command`", words)
     if kind == "torchrun":
         return _step("write its launch script", words, into="pretrain.sh")
-    step = _step("prove it with real training and a checkpoint", words, into="confirm.yaml")
+    step = _step(PROVE, words, into="confirm.yaml")
     return f"{step}\n  sweep run confirm.yaml"
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from goingbig.options import FILE, GROUPS, Option
+from goingbig.sources import is_sweep_file
 from planner import flags
 from planner.errors import InputError, did_you_mean
 
@@ -81,6 +82,8 @@ def parse(command: str, args: Sequence[str]) -> dict[str, Any]:
             help = option.help.replace("%", "%%")
             group.add_argument(*option.flags.split(), help=help, **_how(option))
     values, unknown = parser.parse_known_args(args)
+    if command == "plan" and unknown and not values.source and is_sweep_file(Path(unknown[0])):
+        values.source = unknown.pop(0)
     if unknown:
         raise InputError(_about_unknown(command, unknown[0].partition("=")[0]))
     return {name: value for name, value in vars(values).items() if value not in (None, False)}

@@ -108,7 +108,8 @@ def _what_differs(plan: Plan) -> Columns:
         "cards": count | {"Kind": lambda found: found.cluster.device.name},
         "most": {"Sequence": lambda found: f"{found.job.training.seq_length:,}"},
     }
-    return by_kind[plan.kind]
+    lengths = by_kind["most"] if len(plan.space.sequences) > 1 else {}
+    return by_kind[plan.kind] | lengths
 
 
 def _how_it_runs(plan: Plan) -> Columns:

@@ -48,14 +48,18 @@ def read(file: str | Path, variables: Mapping[str, str] | None = None) -> Source
     with opened(path) as stream:
         head = stream.read(MOST_SCRIPT_CHARACTERS + 1)
     whole = len(head) <= MOST_SCRIPT_CHARACTERS
-    is_json = path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"', head)
-    if (is_json and not whole) or head.startswith("#!") or not log.looks_like_one(head):
-        if is_json:
-            return huggingface.parse(head, str(path)) if whole else read_config(path)
-        if whole and "\0" not in head:
-            return script.parse(head, path, variables or {})
-    if path.is_file() and (source := log.parse(path)):
+    if whole and (path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"', head)):
+        return huggingface.parse(head, str(path))
+    if path.suffix.lower() == ".json":
+        return read_config(path)
+    if (log.has_a_table(head) or not whole) and (source := log.parse(path, head if whole else "")):
         return source
+    if whole and "\0" not in head:
+        try:
+            return script.parse(head, path, variables or {})
+        except InputError:
+            if head.startswith("#!") or not log.is_the_end_of_one(head):
+                raise
     raise InputError(
         f"{path} has no table of Megatron's arguments, as a log has near its start, and is no "
         f"launch script of up to {MOST_SCRIPT_CHARACTERS // 1024} KiB. Give the whole log of the "

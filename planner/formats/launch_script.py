@@ -111,6 +111,10 @@ def _caveats(job: Job) -> Iterator[str]:
         )
     if job.model.num_experts and job.transformer_engine and not job.training.moe_grouped_gemm:
         yield "On Megatron Core 0.21 and later, add --no-moe-grouped-gemm to get this job."
+    if job.training.cross_entropy_loss_fusion and job.training.cross_entropy_fusion_impl == "te":
+        yield "Megatron Core 0.21 takes this fused loss only from Transformer Engine 2.19 on."
+    if job.stack == "megatron-core" and spelling.before_0_21(job):
+        yield "It needs a release before Megatron Core 0.21, which dropped one of these flags."
     if not _mock_data(job):
         yield f"The tokenizer must have {job.vocabulary:,} tokens."
     if gone := spelling.left_out(job):

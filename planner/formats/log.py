@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -84,13 +84,17 @@ class _Run:
             self.last_report = max(self.last_report, iteration)
 
 
-def looks_like_one(head: str) -> bool:
-    return bool(re.search(r"-- arguments --|^[^#\n]{0,80}\w \.{8,} \S", head, re.MULTILINE))
+def has_a_table(head: str) -> bool:
+    return bool(re.search(r"^[^#\n]{0,120}\bhidden_size \.{8,} \S", head, re.MULTILINE))
 
 
-def parse(path: Path) -> Source | None:
-    """None if the file has no table of arguments."""
-    run, starts = _last_run(path)
+def is_the_end_of_one(text: str) -> bool:
+    return "Traceback (most recent" in text or any(key in text for key in _KEYS)
+
+
+def parse(path: Path, text: str = "") -> Source | None:
+    """None if the file has no table of arguments. `text` is all of it, if it has been read."""
+    run, starts = _last_run([text] if text else _blocks(path))
     if "hidden_size" not in run.arguments:
         return None
     arguments = run.arguments
@@ -121,11 +125,11 @@ def parse(path: Path) -> Source | None:
     )
 
 
-def _last_run(path: Path) -> tuple[_Run, int]:
+def _last_run(blocks: Iterable[str]) -> tuple[_Run, int]:
     """A requeued job appends to its log. The last start that got through its table counts."""
     runs = [_Run(in_table=True)]  # a pasted log may begin inside the table
     starts = 0
-    for block in _blocks(path):
+    for block in blocks:
         if not runs[-1].in_table and not any(key in block for key in _KEYS):
             continue
         for line in _COLOUR.sub("", block).split("\n"):

@@ -123,6 +123,11 @@ def left_out(job: Job) -> list[str]:
     return [f"--{name}" for name in names if retired.get(name) is False and name not in _RENAMED]
 
 
+def before_0_21(job: Job) -> bool:
+    """Whether the job has a setting that Megatron Core has since removed."""
+    return job.training.use_legacy_models or job.layout.moe_token_dispatcher_type == "alltoall_seq"
+
+
 def _goes_without_saying(field: str, value: Any) -> bool:
     return field in _BUFFERS or (field, value) in _AS_IT_WAS_ANYWAY.items()
 
@@ -152,7 +157,14 @@ def _carried(job: Job) -> tuple[str, ...]:
         name = flags.canonical(written)
         if f"--{name}" not in gone:
             args += [f"--{names[name]}", *values] if name in names else words
-    return tuple(args)
+    return (*args, *["--moe-router-pre-softmax"] * _router_could_not_learn(job))
+
+
+def _router_could_not_learn(job: Job) -> bool:
+    """The softmax of one chosen expert is always 1, so Megatron demands another order."""
+    others = {"--moe-router-pre-softmax", "--moe-router-score-function", "sinkhorn"}
+    single = job.stack == "megatron-core" and job.model.moe_router_topk == 1
+    return single and others.isdisjoint(word.partition("=")[0] for word in job.other_args)
 
 
 def _in_2021(job: Job, name: str, words: list[str]) -> list[str]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from planner import flags
 from planner.errors import InputError
 from planner.formats import presets
 from planner.formats.text import read_text
@@ -38,6 +40,9 @@ def from_tokenizer(
     locate: Callable[[str], Path | None],
 ) -> Vocabulary:
     """`given` has the tokenizer's flags by name, and `stated` is the value of --vocab-size."""
+    for flag in flags.PADDED_VOCABULARY:
+        if re.fullmatch("[1-9][0-9]{0,8}", given.get(flag, "")):
+            return Vocabulary(int(given[flag]), "")
     usual = "BertWordPieceLowerCase" if family == "bert" else "GPT2BPETokenizer"
     kind = given.get("tokenizer-type", "" if "tokenizer-model" in given else usual)
     name = next((given[flag] for flag in FILE_FLAGS if flag in given), "")
@@ -47,7 +52,7 @@ def from_tokenizer(
         return Vocabulary(size, f"The vocabulary of {size:,} was counted in {file}.")
     if stated:
         return Vocabulary(stated, "")
-    if preset := presets.find(name.rpartition("/")[2]):
+    if preset := next(filter(None, map(presets.find, reversed(name.split("/")))), None):
         size, owner = presets.PRESETS[preset]["vocab_size"], preset
     elif kind in _USUAL:
         size, owner = _USUAL[kind]

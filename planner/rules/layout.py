@@ -18,6 +18,7 @@ _CONTEXT = "--context-parallel-size"
 _EXPERT = "--expert-model-parallel-size"
 _PER_CHUNK = "--num-layers-per-virtual-pipeline-stage"
 _CHUNKS = "--num-virtual-stages-per-pipeline-rank"
+_INSTANCES = "--num-distributed-optimizer-instances"
 _EXPLICIT = "--pipeline-model-parallel-layout"
 
 
@@ -29,7 +30,8 @@ def rules(job: Job) -> Iterator[Rule]:
 def _tensor(job: Job) -> Iterator[Rule]:
     tp, groups = job.tp, job.query_groups
     yield divides(_TENSOR, tp, "--num-attention-heads", job.model.num_attention_heads)
-    yield divides(_TENSOR, tp, "--ffn-hidden-size", job.ffn_size)
+    if not (job.model.num_experts and job.model.moe_layer_freq == "1"):  # some MLP is dense
+        yield divides(_TENSOR, tp, "--ffn-hidden-size", job.ffn_size)
     if job.model.group_query_attention:
         yield Rule(
             (groups % tp == 0) | (tp % groups == 0),
@@ -55,12 +57,7 @@ def _data(job: Job) -> Iterator[Rule]:
     yield divides(
         "micro batch x data parallel =", together, "--global-batch-size", job.global_batch
     )
-    yield divides(
-        "--num-distributed-optimizer-instances",
-        instances,
-        "The data parallel size",
-        job.dp * job.cp,
-    )
+    yield divides(_INSTANCES, instances, "The data parallel size", job.dp * job.cp)
 
 
 def _sequence(job: Job) -> Iterator[Rule]:
@@ -161,11 +158,14 @@ def _interleaving(job: Job) -> Iterator[Rule]:
 def _experts(job: Job) -> Iterator[Rule]:
     model = job.model
     yield needs(_EXPERT, job.ep > 1, "--num-experts", bool(model.num_experts))
+    if model.num_experts or job.layout.expert_tensor_parallel_size is not None:
+        replica = job.expert_tp * job.ep * job.pp
+        yield divides("expert tensor x expert x pipeline size =", replica, "--gpus", job.gpus)
+        instances = job.layout.num_distributed_optimizer_instances
+        yield divides(_INSTANCES, instances, "The experts' data parallel size", job.expert_dp)
     if not model.num_experts:
         return
     yield divides(_EXPERT, job.ep, "--num-experts", model.num_experts)
-    replica = job.expert_tp * job.ep * job.pp
-    yield divides("expert tensor x expert x pipeline size =", replica, "--gpus", job.gpus)
     yield divides(
         "--expert-tensor-parallel-size", job.expert_tp, "--moe-ffn-hidden-size", job.expert_ffn_size
     )
@@ -173,4 +173,13 @@ def _experts(job: Job) -> Iterator[Rule]:
         yield divides(_TENSOR, job.tp, "--moe-shared-expert-intermediate-size", shared)
     yield needs(
         f"With experts, {_TENSOR}", job.tp > 1, "--sequence-parallel", job.layout.sequence_parallel
+    )
+    unbiased = job.legacy_layers or not model.add_bias_linear
+    yield needs("Splitting an expert", job.expert_tp > 1, "--disable-bias-linear", unbiased)
+    yield needs("A shared expert", bool(shared), "--disable-bias-linear", unbiased)
+    yield needs(
+        "--moe-token-dispatcher-type flex",
+        job.layout.moe_token_dispatcher_type == "flex",
+        f"an {_EXPERT} above 1",
+        job.expert_tp * job.ep > 1,
     )

@@ -30,6 +30,10 @@ def _recompute(job: Job) -> Iterator[Rule]:
         )
     if full and training.recompute_method != "block" and layers is not None:
         yield Rule(layers >= 1, "--recompute-num-layers must be at least 1.")
+        yield Rule(
+            np.logical_or(layers == 1, not job.model.mtp_num_layers),
+            "Megatron recomputes --mtp-num-layers only one by one. Use --recompute-num-layers 1.",
+        )
     for module in modules:
         words = f"--recompute-modules cannot be {module!r}. Use any of: {', '.join(_MODULES)}."
         yield Rule(module in _MODULES, words)
@@ -70,9 +74,14 @@ def _kernels(job: Job) -> Iterator[Rule]:
     yield needs(
         "--defer-embedding-wgrad-compute",
         training.defer_embedding_wgrad_compute,
-        "a pipeline and fused gradient accumulation",
-        (job.pp > 1) & training.gradient_accumulation_fusion,
+        "a pipeline, Transformer Engine and fused gradient accumulation",
+        (job.pp > 1) & job.transformer_engine & training.gradient_accumulation_fusion,
     )
+    for flag, given in (
+        ("--cross-entropy-loss-fusion", training.cross_entropy_loss_fusion),
+        ("--tp-comm-overlap", job.layout.tp_comm_overlap),
+    ):
+        yield at_most_one({"--deterministic-mode": training.deterministic_mode, flag: given})
     yield needs(
         "--moe-pad-expert-input-to-capacity",
         training.moe_pad_expert_input_to_capacity,

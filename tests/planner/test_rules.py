@@ -35,6 +35,15 @@ TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
         ("--num-experts 8 --moe-layer-freq [1]*9999*9999", 1, "zeros and ones"),
         ("--num-experts 8 --moe-layer-freq [0,1]", 1, "lists 2 layers"),
         (f"--num-experts 8 {TP} 2", 2, "needs --sequence-parallel"),
+        (f"--num-experts 8 {TP} 2 --sequence-parallel", 2, "needs --disable-bias-linear"),
+        (
+            "--mtp-num-layers 1 --position-embedding-type rope --recompute-granularity full "
+            "--recompute-num-layers 2",
+            1,
+            "only one by one",
+        ),
+        (f"{PP} 2 --defer-embedding-wgrad-compute --transformer-impl local", 2, "Engine"),
+        ("--deterministic-mode --cross-entropy-loss-fusion", 1, "do not go together"),
         ("--context-parallel-size 2 --transformer-impl local", 2, "transformer_engine"),
         ("--exp-avg-dtype bf16", 1, "needs --use-precision-aware-optimizer"),
         ("--recompute-granularity selective --recompute-modules attn", 1, "core_attn"),

@@ -37,6 +37,7 @@ class Shell(Flow):
         self.wrappers: list[str] = []  # such as `srun ... bash -c`, around what is being followed
         self.written: dict[str, str] = {}  # files that the script would write
         self.notes: list[str] = []
+        self.missed_a_file = False  # one that may set any variable
         self.variables |= {"0": {"0": self.name}, "BASH_SOURCE": {"0": self.name}}
         self.variables["?"] = {"0": "0"}
         last = max((int(name[:3]) for name in pinned if name.isdecimal()), default=0)
@@ -69,6 +70,8 @@ class Shell(Flow):
                 self.bind(name, {"[]": ""})  # a key that is no number marks it as associative
         for assignment in command.assignments:
             self._assign(assignment)
+        for name in before if declares and "-i" in words else ():
+            self.put(name, self.calculate(self.get(name)))
         if declares or not words:
             self._assign_words(words[1:])
             return True
@@ -177,7 +180,7 @@ class Shell(Flow):
             return
         text, line = self._content(file), self.line
         if text is None:
-            shown = GAP.sub("...", file)
+            shown, self.missed_a_file = GAP.sub("...", file), True
             self.notes.append(f"Line {line} sources {shown}, which is not here and was not read.")
         else:
             self._call(lambda: self.script(GAP.sub("?", text), file), arguments or self.arguments)

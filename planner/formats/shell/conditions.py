@@ -63,8 +63,11 @@ def _compare(left: str, comparison: str, right: str, gaps: Gaps, patterns: bool)
     if (equal or comparison == "!=") and "" in (left, right):
         has_text = _has_text(left + right, gaps)
         return negated(has_text) if equal else has_text
+    left, right = gaps.tested(left), gaps.tested(right)
     if gap := gaps.first(left, right):
         return str(gap)
+    if comparison in _NUMERIC and "" in (left, right):  # an error to `[`, and 0 to `[[`
+        return patterns and _compare(left or "0", comparison, right or "0", gaps, patterns)
     if equal or comparison == "!=":
         return (fnmatchcase(left, right) if patterns else left == right) == equal
     if comparison in ("<", ">"):

@@ -127,7 +127,7 @@ class Flow(Expander):
         return status if branch is None else self.follow(branch)
 
     def _case(self, statement: tree.Case) -> None:
-        subject = self.text(statement.subject)
+        subject = self.gaps.tested(self.text(statement.subject))
         arms = [(list(map(self.pattern, patterns)), body) for patterns, body in statement.arms]
         if gap := self.gaps.first(subject):
             no_match = [] if any("*" in patterns for patterns, _ in arms) else [None]

@@ -27,6 +27,8 @@ class Gap(NamedTuple):
 
 class Gaps:
     def __init__(self) -> None:
+        self.bare = False  # whether a test takes a variable that is not set as empty
+        self.taken_as_empty: list[str] = []
         self._characters: dict[Gap, str] = {}
         self._gaps: list[Gap] = []
 
@@ -56,6 +58,14 @@ class Gaps:
     def is_empty(self, text: str) -> bool:
         """As it would be in a run with no arguments and a bare environment."""
         return not GAP.sub("", text) and all(gap.kind == "unset" for gap in self.within(text))
+
+    def tested(self, text: str) -> str:
+        """The text as a condition sees it. A script's arguments are never taken as empty."""
+        names = [gap.why.split()[0] for gap in self.within(text)]
+        if not (self.bare and self.is_empty(text)) or any(name[1].isdecimal() for name in names):
+            return text
+        self.taken_as_empty += names
+        return ""
 
     def held_by(self, holder: str, text: str) -> str:
         gap = self.first(text) if len(text) == 1 else None

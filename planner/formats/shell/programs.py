@@ -24,8 +24,8 @@ def output(words: list[str], given: str, shell: Expander) -> str | None:
             return given
         case ["expr", *rest]:
             return shell.calculate(" ".join(rest))
-        case ["bc"]:
-            return shell.calculate(given.replace("^", "**"))
+        case ["bc", *options] if not options or given.startswith("scale=0;"):
+            return shell.calculate(given.removeprefix("scale=0;").replace("^", "**"))
         case ["dirname", path] | ["dirname", "--", path] if not shell.gaps.first(path):
             return posixpath.dirname(path.rstrip("/")) or "."
         case ["realpath", path] | ["readlink", "-f", path]:

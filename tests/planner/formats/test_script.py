@@ -103,7 +103,10 @@ def test_a_script_is_never_run(read, tmp_path):
         ("L=???", "??? is a placeholder"),
         ("L=$((DEPTH * 2))", "$DEPTH is not set"),
         ("L=$((1 / 0))", "division by zero"),
-        ("if [ $SIZE = big ]; then L=48; else L=24; fi", "$SIZE is not set"),
+        ("if [ $1 = big ]; then L=48; else L=24; fi", "$1 is not set"),
+        ("[ $SIZE = big ] && L=48", "$SIZE is not set"),
+        ("source gone.sh; if [ $SIZE = big ]; then L=48; else L=24; fi", "$SIZE is not set"),
+        ("L=YOUR_DEPTH", "YOUR_DEPTH is a placeholder"),
         ("case $1 in 7b) L=32;; 13b) L=40;; *) exit 1;; esac", "$1 is not set"),
         ("L=2; grep -q big /etc/motd && L=48", "`grep`"),
     ],
@@ -124,15 +127,42 @@ def test_variables_and_arguments_can_be_set(read):
 @pytest.mark.parametrize(
     "text",
     [
-        'A="--lr 1 --swiglu"; if [ $HALF = 1 ]; then A="$A --fp16"; fi; python TRAIN $A',
-        "A=(--swiglu --lr 1); [ $HALF = 1 ] && A+=(--fp16); python TRAIN ${A[@]}",
-        "if [ $HALF = 1 ]; then python TRAIN --swiglu --fp16; else python TRAIN --swiglu; fi",
+        'A="--lr 1 --swiglu"; if [ $1 = 1 ]; then A="$A --fp16"; fi; python TRAIN $A',
+        "A=(--swiglu --lr 1); [ $1 = 1 ] && A+=(--fp16); python TRAIN ${A[@]}",
+        "if [ $1 = 1 ]; then python TRAIN --swiglu --fp16; else python TRAIN --swiglu; fi",
     ],
 )
 def test_only_what_undecided_branches_disagree_on_is_open(read, text):
     source = read(text.replace("TRAIN", TRAIN))
     assert list(source.open) == ["fp16"]
     assert source.settings["swiglu"]
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        '[ "$HALF" = true ] && A=--fp16',
+        'if [ "$HALF" -eq 1 ]; then A=--fp16; fi',
+        "if [[ $HALF -gt 0 ]]; then A=--fp16; fi",
+        "case $HALF in true|1) A=--fp16;; *) A=;; esac",
+    ],
+)
+def test_a_switch_in_the_environment_is_off_until_it_is_set(read, switch):
+    text = f"{switch}\npython {TRAIN} $A"
+    assert "fp16" not in read(text).resolve({})
+    assert "Taken as not set: $HALF" in read(text).notes[0]
+    assert read(text, HALF="true" if "= true" in switch else "1").resolve({})["fp16"]
+
+
+def test_flags_of_forks(read):
+    source = read(
+        f"python {TRAIN} --deepspeed --num-experts 1 --num-key-value-heads 4 --wandb-group a "
+        "--pad-vocab-size-to 250880 --tokenizer-type PretrainedFromHF --tensorboard-dirs b"
+    )
+    job = flags.make_job(source.resolve({}))
+    assert (job.model.num_experts, job.query_groups, job.padded_vocabulary) == (None, 4, 250_880)
+    assert flags.unmodelled(job) == ["--deepspeed", "--num-key-value-heads"]
+    assert "Did you mean --tensorboard-dir?" in " ".join(source.notes)
 
 
 def test_a_doubtful_flag_that_changes_memory_is_not_dropped(read):

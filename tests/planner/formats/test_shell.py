@@ -44,6 +44,7 @@ SCRIPTS = [
     "echo 'L=12' > settings.sh; source ./settings.sh; show $L",
     r"""V=0,1,2; IFS=, read -ra G <<< "$V"; show ${#G[@]} $(echo $V | tr ',' '\n' | wc -l)""",
     r"""set -- a b c; while [[ $# -gt 1 ]]; do shift; done; show $1 $(printf '%s-' x y) $(basename /a/b)""",
+    r"""declare -i L=12*2; show $L $(echo "scale=0; 64/8" | bc)""",
     r"""show a >&1 b 2>/dev/null c </dev/null & wait""",
 ]
 
@@ -58,7 +59,7 @@ def as_we_read_it(text):
 def as_bash_runs_it(text, folder):
     bash = require(shutil.which("bash"), "bash")
     start = "show() { printf '%s\\0' \"$@\"; }; export -f show\n"
-    start += "command -v bc >/dev/null || bc() { read e; echo $((${e/^/**})); }\n"
+    start += "command -v bc >/dev/null || bc() { read e; e=${e#*;}; echo $((${e/^/**})); }\n"
     ran = subprocess.run([bash, "-c", start + text], cwd=folder, capture_output=True, text=True)
     assert not ran.stderr
     return ran.stdout.split("\0")[:-1]
