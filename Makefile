@@ -35,6 +35,7 @@ $(BIN)/pip:
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into $(VENV). The first time takes a few minutes."
 	$(INSTALL) --constraint constraints.txt --editable .
+	@$(BIN)/python -m compileall -q goingbig planner launch sweeps reports
 	@touch $@
 
 $(VENV)/.with-%: pyproject.toml constraints.txt | $(BIN)/pip

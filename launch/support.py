@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
-from importlib.metadata import version
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -105,10 +104,11 @@ def _objections(job: Job, device: DeviceName) -> Iterator[str]:
     if job.layout.tp_comm_overlap:
         yield "The worker does not set up the buffers of --tp-comm-overlap. Remove it."
     for what in _broken_in_older_releases(job):
-        yield (
-            f"Megatron Core {version('megatron-core')} fails on {what}. Change that, or install "
-            "0.21, which needs Python 3.12."
-        )
+        if (release := _megatron_release()) < MENDED_IN:
+            yield (
+                f"Megatron Core {release[0]}.{release[1]} fails on {what}. Change that, or install "
+                "0.21, which needs Python 3.12."
+            )
     if device == "cuda":
         yield from _missing_kernels(job)
     if device != "cuda" or not job.transformer_engine:
@@ -120,8 +120,6 @@ def _objections(job: Job, device: DeviceName) -> Iterator[str]:
 
 
 def _broken_in_older_releases(job: Job) -> Iterator[str]:
-    if _megatron_release() >= MENDED_IN:
-        return
     if job.model.attention_output_gate and job.query_groups < job.tp:
         yield "--attention-output-gate with fewer query groups than the tensor size"
     together = _recomputed_together(job)
@@ -142,6 +140,8 @@ def _chunk_layers(job: Job) -> list[int]:
 
 @cache
 def _megatron_release() -> tuple[int, ...]:
+    from importlib.metadata import version  # slow to import, and `plan` seldom needs it
+
     return tuple(int(part) for part in version("megatron-core").split(".")[:2])
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from difflib import get_close_matches
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -131,7 +131,7 @@ def carried_flags(section: str | None = None) -> dict[str, bool]:
 
     The sections are `current`, `retired` and `forks`.
     """
-    text = re.sub("#.*", "", files("planner").joinpath("data/other-flags.txt").read_text())
+    text = re.sub("#.*", "", (Path(__file__).parent / "data/other-flags.txt").read_text())
     lists = re.findall(rf"\[{section or '[a-z]+'}\]([^[]*)", text)
     return {name.rstrip("!"): name.endswith("!") for name in " ".join(lists).split()}
 

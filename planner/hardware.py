@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 from typing import Any, Literal
 
 from planner.errors import InputError, did_you_mean
@@ -62,7 +62,7 @@ class Cluster:
 @cache
 def catalogue() -> dict[str, Any]:
     """The data file as it is, with its notes and sources."""
-    return json.loads(files("planner").joinpath("data/hardware.json").read_text())
+    return json.loads((Path(__file__).parent / "data/hardware.json").read_text())
 
 
 @cache

@@ -11,7 +11,8 @@ from benchmarks.speed import commands, rates
 
 
 def main() -> int:
-    parts = {"rates": rates.report, "commands": commands.report}
+    # In this order, since a child's peak memory starts from that of its parent.
+    parts = {"commands": commands.report, "rates": rates.report}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--only", choices=list(parts))
     parser.add_argument("--repeats", type=int, default=5, help="each figure is their median")

@@ -14,6 +14,8 @@ from planner.search.leaders import Leaders
 from planner.search.space import Space
 from planner.search.table import Table
 
+FEW_JOBS = 4_000  # to evaluate this many at once is quicker than more rounds of bisection
+
 
 def biggest(space: Space, cluster: Cluster, count: int = 5, least: int = 0) -> list[Job]:
     """The biggest job of each of the `count` strategies that hold most, best first.
@@ -48,6 +50,9 @@ def _climb(ladders: Ladders, leaders: Leaders, space: Space, cluster: Cluster) -
         middle = (ladders.low + ladders.high + 1) // 2
         rungs = at_bar if first_round else np.maximum(at_bar, middle)
         first_round = False
+        if (ladders.high - at_bar + 1).sum() <= FEW_JOBS:
+            ladders = replace(ladders, low=at_bar).every_rung()
+            rungs = ladders.low
 
         jobs = ladders.evaluate(rungs, cluster)
         small_enough = jobs.fits & space.in_time(jobs.parameters, jobs.tokens_per_second)

@@ -44,7 +44,7 @@ def shapes_of(space: Space) -> Shapes:
     limits = space.shape
     if len(space.values("num_layers")) == len(space.values("hidden_size")) == 1:
         limits = ANY_SHAPE
-    layers = np.unique(space.values("num_layers", range(1, limits.max_layers + 1)))
+    layers = np.array(sorted(set(space.values("num_layers", range(1, limits.max_layers + 1)))))
     layers = layers[(layers <= MOST_LAYERS) | (len(layers) == 1)]
     hidden, heads = np.array(_widths(space), dtype=np.int64).reshape(-1, 2).T
     first = np.searchsorted(layers, hidden / limits.max_aspect)

@@ -118,7 +118,7 @@ def _alike(layouts: Layouts) -> list[Layouts]:
     if len(pipeline.peak_stages(job, job.dimensions)) <= SHORT_PIPELINE:
         return [layouts]
     groups = 2 * pipeline.virtual_stages(job) + (job.pp > SHORT_PIPELINE)
-    return [layouts.take(groups == group) for group in np.unique(groups)]
+    return [layouts.take(groups == group) for group in sorted(set(groups.tolist()))]
 
 
 _FIGURES = [column.name for column in fields(Table) if column.name not in ("common", "settings")]
