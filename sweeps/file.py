@@ -129,7 +129,7 @@ def parse(text: str, source: str = "The sweep file", name: str = "sweep") -> Swe
     """The sweep that this text describes. Anything wrong is an InputError with its line."""
     document = Document(text, source)
     data = {"name": name} | _tidy(document.data)
-    if data.get("version", VERSION) != VERSION:
+    if str(data.get("version", VERSION)) not in (f"{VERSION}", f"{VERSION}.0"):
         problem = f"this release reads version {VERSION}, not {data['version']}. Upgrade goingbig."
         raise document.error(("version",), problem)
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import sys
@@ -20,6 +21,8 @@ BROKEN_PIPE = 141  # and SIGPIPE
 
 def finish(name: str, command: Callable[[], int]) -> NoReturn:
     """Run a command and exit with its status. Bad input is one message, never a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
             status = command()

@@ -102,7 +102,8 @@ def _winner(best: TrialRecord) -> str:
 
 
 def _last_failure(record: SweepRecord) -> str:
-    shown = [t for t in record.trials if t.result.lines and t.result.outcome != "cancelled"]
+    plain = ("cancelled", "device-oom")  # their lines add nothing to their outcome
+    shown = [t for t in record.trials if t.result.lines and t.result.outcome not in plain]
     if not shown:
         return ""
     lines = (f"  {line}" for line in shown[-1].result.lines)

@@ -48,6 +48,7 @@ SAVED = {
     "hours and minutes": CLEAN.replace("5400", "1h 30m").encode(),
     "a clock": CLEAN.replace("5400", "1:30:00").encode(),
     "per cent": CLEAN.replace("0.005", "0.5%").encode(),
+    "a quoted version": f'{CLEAN}version: "1"\n'.encode(),
     "empty keys": f"{CLEAN}env:\nreference:\n".encode(),
 }
 

@@ -46,6 +46,13 @@ def test_an_interrupted_sweep_leaves_no_process(tmp_path, number):
     assert not processes_naming(tmp_path / "runs")
 
 
+def test_a_name_that_the_locale_cannot_print_is_escaped(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    write_sweep(name="größe")
+    command = [sys.executable, "-m", "goingbig.cli.sweep", "run", "small.yaml", "--dry-run"]
+    assert rb"gr\xf6\xdfe" in subprocess.run(command, capture_output=True, check=True).stdout
+
+
 def test_with_no_gpu_trials_are_traced_and_a_miniature_really_trains():
     Path("launch.py").write_text("raise SystemExit('the wrong launch')")
     write_sweep(search=SMALL["search"] | {"num-layers": [6], "tensor-model-parallel-size": [2]})
