@@ -257,6 +257,10 @@ def _problems(file: SweepFile) -> list[tuple[Place, str]]:
         problems.append((("objective",), "eval_accuracy needs `workload: finetune`."))
     if file.sampler not in (None, "planner") and not file.search:
         problems.append((("sampler",), f"{file.sampler} needs keys under `search` to draw."))
+    lengths = file.search.get("seq-length", [])
+    on_shards = file.workload == "bert" and "data-path" in file.fixed
+    if on_shards and (isinstance(lengths, Range) or len(lengths) > 1):
+        problems.append((("search", "seq-length"), "shards have one length. Keep only theirs."))
     problems += _refusals(file)
     for name in file.env:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):

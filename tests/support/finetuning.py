@@ -21,3 +21,22 @@ def data_request(family, *words, settings=(), **fields):
     """Pretraining on `--data-path WORDS`."""
     own = {"family": family, "other_args": ("--data-path", *map(str, words))}
     return tiny_request(settings=own | dict(settings), workload=family, **fields)
+
+
+def scores(checkpoint, examples):
+    """Accuracy and F1 of a saved model, with nothing but `transformers`."""
+    import torch
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    model = AutoModelForSequenceClassification.from_pretrained(checkpoint)
+    first, second, labels = map(list, zip(*examples, strict=True))
+    inputs = AutoTokenizer.from_pretrained(checkpoint)(
+        first, second, padding=True, return_tensors="pt"
+    )
+    with torch.no_grad():
+        answers = [
+            int(model.config.id2label[n]) for n in model(**inputs).logits.argmax(-1).tolist()
+        ]
+    pairs = list(zip(answers, labels, strict=True))
+    accuracy = sum(answer == label for answer, label in pairs) / len(pairs)
+    return accuracy, 2 * pairs.count((1, 1)) / (sum(answers) + sum(labels))

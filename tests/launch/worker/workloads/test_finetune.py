@@ -6,14 +6,16 @@ from argparse import Namespace
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification
 
+from benchmarks.trace import agreement
+from benchmarks.trace.huggingface import random_case
 from launch.data import check_data
 from launch.worker.workloads.huggingface import weights
 from planner.errors import InputError
 from planner.estimator import estimate
 from tests.support import datasets
-from tests.support.finetuning import STACK, finetune_request
+from tests.support.finetuning import STACK, finetune_request, scores
 from tests.support.launching import tiny_request
 from tests.support.ranks import run_trial
 from tests.support.tools import require
@@ -26,22 +28,6 @@ def passed(path, request, fault=None):
     reports = run_trial(path, request, fault)
     assert [(r.outcome, r.reason) for r in reports] == [("passed", "")] * request.job.gpus
     return reports[0]
-
-
-def scores(checkpoint, examples):
-    """Accuracy and F1 of a saved model, with nothing but `transformers`."""
-    model = AutoModelForSequenceClassification.from_pretrained(checkpoint)
-    first, second, labels = map(list, zip(*examples, strict=True))
-    inputs = AutoTokenizer.from_pretrained(checkpoint)(
-        first, second, padding=True, return_tensors="pt"
-    )
-    with torch.no_grad():
-        answers = [
-            int(model.config.id2label[n]) for n in model(**inputs).logits.argmax(-1).tolist()
-        ]
-    pairs = list(zip(answers, labels, strict=True))
-    accuracy = sum(answer == label for answer, label in pairs) / len(pairs)
-    return accuracy, 2 * pairs.count((1, 1)) / (sum(answers) + sum(labels))
 
 
 @pytest.fixture
@@ -58,7 +44,7 @@ def test_the_real_bert_base_learns_on_two_ranks_and_its_saved_model_agrees(tmp_p
 
     require(try_to_load_from_cache(BASE, "config.json") or _reachable(file_exists), BASE)
     dev = datasets.write_mrpc(tmp_path / "MRPC", train=96, dev=42)
-    options = {"model": BASE, "task": "mrpc", "data": str(tmp_path / "MRPC"), "epochs": 2}
+    options = {"model": BASE, "task": "mrpc", "data": str(tmp_path / "MRPC"), "epochs": 3}
     request = finetune_request(
         options, "--lr 5e-5", settings={"micro_batch_size": 6}, memory_mib=4096, timeout_s=1800
     )
@@ -156,6 +142,13 @@ def test_pretraining_with_recompute_learns_and_peaks_as_its_trace_does(tmp_path,
     (traced,) = run_trial(tmp_path / "traced", request.model_copy(update={"device": "virtual"}))
     peak = max(real.peak_allocated_mib.values())
     assert peak == pytest.approx(traced.peak_allocated_mib["train"], rel=0.01)
+
+
+@pytest.mark.parametrize("seed", [1, 12, 13, 20, *range(100, 104)])
+def test_the_estimate_agrees_with_the_trace_and_what_fits_does_not_run_out(seed):
+    (stage,) = agreement.compare(*random_case(seed))
+    assert stage.traced.parameters == stage.estimated.parameters
+    assert stage.faults() == []
 
 
 def test_a_job_past_the_budget_runs_out_of_memory(tmp_path):
