@@ -13,6 +13,7 @@ from goingbig.questions import Question
 from launch import support
 from planner import flags, search
 from planner.budget import Budget
+from planner.errors import InputError
 from planner.estimate import Estimate
 from planner.job import Job
 
@@ -76,11 +77,23 @@ def _traceable(found: Estimate) -> bool:
     return found.cluster.device.kind == "cuda" and not support.unsupported(found.job, "virtual")
 
 
+def _has_flags_for(job: Job) -> bool:
+    from planner.formats import stack_args
+
+    try:
+        return bool(stack_args(job))
+    except InputError:
+        return False
+
+
 def _exporting(command: str, question: Question, found: Estimate) -> str:
     """A sweep where our worker can run the job, and else a script for the user's own stack."""
     neuron = found.cluster.device.kind == "neuron"
     ours = found.job.stack == "transformers" or _traceable(found)
     kind = "sweep" if ours else "flags" if neuron else "torchrun"
+    if not (ours or _has_flags_for(found.job)):
+        today = _again(command, question, trace=None, stack="megatron-core")
+        return _step(f"plan for Megatron Core, since {found.job.stack} cannot run this", today)
     words = _again(command, question, trace=None)
     cut = words.index("--") if "--" in words else len(words)
     words[cut:cut] = ["--export", kind]
