@@ -60,8 +60,8 @@ def outcome_in_words(result: Result) -> str:
 
 
 def allocation_in_words(failed: Allocation) -> str:
-    asked, held = format_mib(failed.requested_mib), format_mib(failed.allocated_mib)
-    return f"it asked for {asked} more, with {held} allocated"
+    asked = format_mib(failed.requested_mib) if failed.requested_mib >= 0.1 else "a little"
+    return f"it asked for {asked} more, with {format_mib(failed.allocated_mib)} allocated"
 
 
 def model_in_words(job: Job) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from planner.errors import InputError
 from planner.estimate import Estimate
@@ -43,6 +44,10 @@ def _winners_memory(board: Board) -> Plot | None:
         return None
     request = board.winner.trial.request
     try:
-        return memory.memory_by_part(estimate(request.job, request.cluster), "The winner's")
+        found = estimate(request.job, request.cluster)
     except InputError:  # the sweep ran under a release with other rules
         return None
+    plot = memory.memory_by_part(found, "The winner's")
+    if found.fullest.device_mib > request.cluster.budget_mib:
+        return replace(plot, caption=f"{plot.caption} Its trial needed less, and fitted.")
+    return plot
