@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from launch import huggingface
-from planner import flags, kernels, pipeline
+from planner import flags, kernels, pipeline, rules
 from planner.errors import InputError
 from planner.hardware import Device
 from planner.job import Job, Settings
@@ -101,6 +101,7 @@ def _objections(job: Job, device: DeviceName) -> Iterator[str]:
         yield "The worker trains with Adam. Remove --optimizer."
     if job.training.use_legacy_models and device != "virtual":
         yield "Megatron Core has no legacy model classes to train. Remove --use-legacy-models."
+    yield from rules.recent_objections(job)
     if job.layout.tp_comm_overlap:
         yield "The worker does not set up the buffers of --tp-comm-overlap. Remove it."
     for what in _broken_in_older_releases(job):

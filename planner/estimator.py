@@ -169,4 +169,4 @@ def _warnings(job: Job, cluster: Cluster) -> tuple[str, ...]:
         )
     if job.training.bf16 and not device.bf16:
         found.append(f"The {device.name} has no bf16 arithmetic; use --fp16.")
-    return tuple(found)
+    return (*found, *rules.recent_objections(job))

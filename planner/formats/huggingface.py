@@ -94,7 +94,7 @@ def _model_type(config: Config) -> str:
     )
     if not named and "type_vocab_size" in values and "embedding_size" not in values:
         return "bert"  # Google's own files name no architecture; ALBERT's have an embedding size
-    plain = re.sub(r"(For[A-Z]|LMHead|Model).*|[-_]", "", str(named)).lower()
+    plain = re.sub(r"(For[A-Z]|LMHead|Model).*|[-_\s]", "", str(named)).lower()
     for kind in ARCHITECTURES:
         if kind.replace("_", "") == plain:
             return kind

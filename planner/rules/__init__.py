@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
 from planner.errors import InputError
 from planner.job import Job, Num
-from planner.rules import huggingface, layout, model, training
+from planner.rules import huggingface, layout, model, recent, training
 from planner.rules.rule import Rule
 
-__all__ = ["check", "valid"]
+__all__ = ["check", "recent_objections", "valid"]
 
 
 def check(job: Job) -> None:
@@ -21,10 +22,16 @@ def check(job: Job) -> None:
             raise InputError(rule.message())
 
 
+def recent_objections(job: Job) -> list[str]:
+    """For a job that passes `check`: why only an earlier Megatron Core would run it."""
+    broken = [rule.message() for rule in recent.rules(job) if not rule.holds]
+    return [f"Megatron Core 0.21 refuses this job. {message}" for message in broken]
+
+
 def valid(job: Job) -> Num:
-    """Whether the job keeps every rule; a mask for a job of arrays."""
+    """Whether the job keeps every rule, the recent ones too; a mask for a job of arrays."""
     mask = np.True_
-    for rule in _rules(job):
+    for rule in chain(_rules(job), recent.rules(job)):
         if getattr(rule.holds, "ndim", 0):
             mask = mask & rule.holds
         elif not rule.holds:

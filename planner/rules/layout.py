@@ -175,7 +175,6 @@ def _experts(job: Job) -> Iterator[Rule]:
         f"With experts, {_TENSOR}", job.tp > 1, "--sequence-parallel", job.layout.sequence_parallel
     )
     unbiased = job.legacy_layers or not model.add_bias_linear
-    yield needs("Splitting an expert", job.expert_tp > 1, "--disable-bias-linear", unbiased)
     yield needs("A shared expert", bool(shared), "--disable-bias-linear", unbiased)
     yield needs(
         "--moe-token-dispatcher-type flex",

@@ -77,11 +77,6 @@ def _kernels(job: Job) -> Iterator[Rule]:
         "a pipeline, Transformer Engine and fused gradient accumulation",
         (job.pp > 1) & job.transformer_engine & training.gradient_accumulation_fusion,
     )
-    for flag, given in (
-        ("--cross-entropy-loss-fusion", training.cross_entropy_loss_fusion),
-        ("--tp-comm-overlap", job.layout.tp_comm_overlap),
-    ):
-        yield at_most_one({"--deterministic-mode": training.deterministic_mode, flag: given})
     yield needs(
         "--moe-pad-expert-input-to-capacity",
         training.moe_pad_expert_input_to_capacity,

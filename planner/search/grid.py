@@ -171,6 +171,8 @@ def why_no_job(space: Space, cluster: Cluster) -> InputError:
         rules.check(job)
     except InputError as error:
         return error
+    for objection in rules.recent_objections(job):
+        return InputError(objection)
     return InputError(
         f"No model meets both the flags and the limits on its shape ({space.shape}). "
         "Widen --head-sizes, --aspect or --max-layers, or fix fewer flags."

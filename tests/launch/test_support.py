@@ -53,6 +53,7 @@ def test_a_kernel_that_the_user_asked_for_is_never_swapped_on_a_gpu(installed):
         ("--pipeline-model-parallel-size 2 --defer-embedding-wgrad-compute", "--defer-embedding"),
         ("--tensor-model-parallel-size 2 --sequence-parallel --tp-comm-overlap", "--tp-comm"),
         ("--num-experts 4 --moe-token-dispatcher-type flex", "flex"),
+        ("--num-experts 4 --tensor-model-parallel-size 2 --sequence-parallel", "bias"),
         ("--optimizer sgd", "--optimizer"),
         ("--use-torch-fsdp2", "--use-torch-fsdp2"),
     ],

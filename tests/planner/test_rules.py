@@ -5,7 +5,8 @@ import pytest
 
 from planner import rules
 from planner.errors import InputError
-from tests.support.jobs import job
+from planner.estimator import estimate
+from tests.support.jobs import cluster, job
 
 TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 
@@ -35,7 +36,6 @@ TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
         ("--num-experts 8 --moe-layer-freq [1]*9999*9999", 1, "zeros and ones"),
         ("--num-experts 8 --moe-layer-freq [0,1]", 1, "lists 2 layers"),
         (f"--num-experts 8 {TP} 2", 2, "needs --sequence-parallel"),
-        (f"--num-experts 8 {TP} 2 --sequence-parallel", 2, "needs --disable-bias-linear"),
         (
             "--mtp-num-layers 1 --position-embedding-type rope --recompute-granularity full "
             "--recompute-num-layers 2",
@@ -43,7 +43,6 @@ TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
             "only one by one",
         ),
         (f"{PP} 2 --defer-embedding-wgrad-compute --transformer-impl local", 2, "Engine"),
-        ("--deterministic-mode --cross-entropy-loss-fusion", 1, "do not go together"),
         ("--context-parallel-size 2 --transformer-impl local", 2, "transformer_engine"),
         ("--exp-avg-dtype bf16", 1, "needs --use-precision-aware-optimizer"),
         ("--recompute-granularity selective --recompute-modules attn", 1, "core_attn"),
@@ -54,6 +53,19 @@ def test_a_broken_rule_shows_its_arithmetic(args, gpus, words):
     with pytest.raises(InputError) as refusal:
         rules.check(broken)
     assert words in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        f"--num-experts 8 {TP} 2 --sequence-parallel",
+        "--deterministic-mode --cross-entropy-loss-fusion",
+    ],
+)
+def test_a_job_of_an_earlier_release_is_estimated_but_never_proposed(args):
+    earlier = job(args, gpus=2)
+    assert not rules.valid(earlier)
+    assert "Megatron Core 0.21 refuses this job" in estimate(earlier, cluster(2)).warnings[0]
 
 
 def test_the_mask_of_many_jobs_is_the_check_of_each():

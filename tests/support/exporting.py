@@ -62,7 +62,7 @@ def objection(job):
         rules.check(job)
     except InputError as error:
         return str(error)
-    return None
+    return next(iter(rules.recent_objections(job)), None)
 
 
 def started_by(script):
