@@ -33,15 +33,16 @@ def write_leaderboard(path: Path, sweeps: Sequence[SweepRecord]) -> None:
     page = Page(
         kind="Leaderboard" + f" of {len(sweeps)} sweeps" * (len(sweeps) > 1),
         title=" and ".join(sorted(names)) if len(names) <= 2 else f"{len(sweeps)} sweeps",
-        sections=[_section(board, redact, room) for board in boards(sweeps)],
+        sections=[_section(board, redact, room, len(sweeps)) for board in boards(sweeps)],
         running=any(sweep.running for sweep in sweeps),
         redact=redact,
     )
     write_page(path, page)
 
 
-def _section(board: Board, redact: Redactor, room: int) -> Section:
+def _section(board: Board, redact: Redactor, room: int, on_page: int) -> Section:
     sweeps = board.sweeps.values()
+    whose = f", by {next(iter(board.sweeps))}" if len(sweeps) == 1 < on_page else ""
     findings_title, findings = summary.failures(board, redact)
     ended = [sweep.conclusion for sweep in sweeps if len(sweeps) == 1 and not sweep.running]
     caveats = [note for sweep in sweeps for note in sweep.notes]
@@ -49,7 +50,7 @@ def _section(board: Board, redact: Redactor, room: int) -> Section:
         caveats += [note for rank in entry.trial.result.ranks for note in rank.notes]
     return Section(
         title="The " + " and ".join(GOALS[objective] for objective in board.objectives),
-        budget=wording.budget_in_words(board.cluster),
+        budget=wording.budget_in_words(board.cluster) + whose,
         headline=summary.headline(board),
         evidence=board.evidence,
         proof=summary.proof(board),

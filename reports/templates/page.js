@@ -48,8 +48,8 @@ function setUp(ranking) {
     if (!words.length) return true;
     // Headings and labels are in every row, so only values are searched.
     const values = ([kind, , items]) =>
-      kind === "table" ? [] : kind === "facts" ? items.map((fact) => fact[1]) : items;
-    row.text ??= [...row.cells, ...unpack(details[row.index]).flatMap(values)].join("\n").toLowerCase();
+      texts[kind] === "table" ? [] : texts[kind] === "facts" ? items.map((fact) => fact[1]) : items;
+    row.text ??= [...row.cells, ...unpack(details[row.index].flatMap(values))].join("\n").toLowerCase();
     return words.every((word) => row.text.includes(word));
   }
 

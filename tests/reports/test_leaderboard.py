@@ -134,6 +134,12 @@ def test_a_miniatures_speed_and_accuracy_are_never_shown(source, objective, figu
         assert words in text_of(page)
 
 
+def test_a_sweep_that_is_ranked_alone_among_others_is_named(source):
+    mine, yours = sweep(trial(0), name="mine"), sweep(trial(0, evidence="traced"), name="yours")
+    assert "39.5 GiB each, by yours" in text_of(source(mine, yours))
+    assert ", by yours" not in text_of(source(yours))
+
+
 def test_a_failed_final_run_stands_beside_the_winner(source):
     final = trial(1, "diverged", role="final", phase="train")
     assert "The final run diverged while training." in text_of(source(sweep(trial(0), final)))

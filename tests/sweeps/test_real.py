@@ -84,10 +84,9 @@ def test_a_recipe_finds_the_edge_with_real_runs_only(recipe):
 
 
 @pytest.mark.slow
-def test_the_main_job_gets_near_its_ceiling():
-    assert sweep("run goingbig.yaml --device virtual").status == 0
-    assert 3.8e9 < sweep("show runs/goingbig --json").json["best"]["parameters"] < 4.24e9
-    assert "device-oom" in outcomes("runs/goingbig")
+def test_the_main_job_gets_near_its_ceiling(real_sweep):
+    assert 3.8e9 < sweep(["show", real_sweep, "--json"]).json["best"]["parameters"] < 4.24e9
+    assert "device-oom" in outcomes(real_sweep)
 
 
 @pytest.mark.slow
