@@ -102,6 +102,23 @@ def _objections(job: Job, device: DeviceName) -> Iterator[str]:
     if job.training.use_legacy_models and device != "virtual":
         yield "Megatron Core has no legacy model classes to train. Remove --use-legacy-models."
     yield from rules.recent_objections(job)
+    if "mlp" in job.recomputed_modules and job.model.add_bias_linear:
+        # The checkpoint returns the bias, which so becomes its own descendant in autograd's graph.
+        yield (
+            "With biases, Megatron Core's backward pass through --recompute-modules mlp never "
+            "ends. Add --disable-bias-linear, or recompute other modules."
+        )
+    tied = not job.model.untie_embeddings_and_output_weights
+    if job.model.mtp_num_layers and tied and job.pp > 1 and job.layout.overlap_grad_reduce:
+        yield (
+            "In a pipeline with tied embeddings, --mtp-num-layers leaves an unused output matrix, "
+            "on which Megatron Core's --overlap-grad-reduce fails. Untie them, or remove it."
+        )
+    if _pads_past_its_tokens(job):
+        yield (
+            "Megatron Core cannot pad an expert's input to more tokens than a rank has. Lower "
+            "--moe-expert-capacity-factor."
+        )
     if job.layout.tp_comm_overlap:
         yield "The worker does not set up the buffers of --tp-comm-overlap. Remove it."
     for what in _broken_in_older_releases(job):
@@ -120,6 +137,13 @@ def _objections(job: Job, device: DeviceName) -> Iterator[str]:
             )
 
 
+def _pads_past_its_tokens(job: Job) -> bool:
+    model, training = job.model, job.training
+    if not (model.num_experts and training.moe_pad_expert_input_to_capacity):
+        return False
+    return (training.moe_expert_capacity_factor or 1) * model.moe_router_topk > model.num_experts
+
+
 def _broken_in_older_releases(job: Job) -> Iterator[str]:
     if job.model.attention_output_gate and job.query_groups < job.tp:
         yield "--attention-output-gate with fewer query groups than the tensor size"
@@ -136,7 +160,7 @@ def _recomputed_together(job: Job) -> int:
 
 def _chunk_layers(job: Job) -> list[int]:
     stages = pipeline.distinct_stages(job)
-    return [int(layers) for stage in stages for layers, _ in pipeline._chunks(job, stage)]
+    return [int(layers) for stage in stages for layers, _ in pipeline.chunks_on(job, stage)]
 
 
 @cache

@@ -54,7 +54,7 @@ def _error_mib(traced: Estimate) -> float:
     outside = float(overhead.outside_mib(job, cluster, traced.stages.index(fullest)))
     peak = fullest.peak_allocated_mib
     if job.model.num_experts:  # real routing is uneven, which no trace can know
-        return float(estimator.error_mib(job, cluster, peak, peak + outside))
+        return float(estimator.error_mib(job, cluster, peak, outside))
     return ERROR * peak + estimator.OUTSIDE_ERROR * outside
 
 

@@ -10,9 +10,9 @@ from planner import flags, kernels, pipeline, rules, timing
 from planner.estimate import Estimate, Stage, Verdict
 from planner.hardware import MIB, Cluster
 from planner.job import Job, Num
-from planner.memory import host, overhead, state
+from planner.memory import host, overhead
 from planner.memory.moments import Timeline, timeline
-from planner.memory.tensors import added, total
+from planner.memory.tensors import Tensors, added, largest, total
 from planner.parameters import total_parameters
 
 ERROR = {"standard": 0.012, "advanced": 0.08, "neuron": 0.25}
@@ -20,7 +20,7 @@ ERROR = {"standard": 0.012, "advanced": 0.08, "neuron": 0.25}
 nothing has been measured for Neuron."""
 
 OUTSIDE_ERROR = 0.25
-"""How far the context, NCCL and fragmentation may be out: about the spread that NCCL shows."""
+"""How far the context and NCCL may be out: about the spread that NCCL shows."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,17 @@ class Figures(MemoryFigures):
 def memory_figures(job: Job, cluster: Cluster) -> MemoryFigures:
     stage = pipeline.peak_stages(job, job.dimensions)
     line = timeline(job, cluster, stage)
-    peaks = line.peak * (cluster.peak_factor / MIB)
-    device = (peaks + total(_overheads_mib(job, cluster, stage, line))).max(axis=0)
-    peak = peaks.max(axis=0)
-    error = error_mib(job, cluster, peak, device)
-    return MemoryFigures(peak, device, error, device + error <= cluster.budget_mib)
+    return _over_stages(job, cluster, line, _overheads_mib(job, cluster, stage, line))
+
+
+def _over_stages(job: Job, cluster: Cluster, line: Timeline, overheads: Tensors) -> MemoryFigures:
+    peaks, beside = line.peak * (cluster.peak_factor / MIB), total(overheads)
+    outside = beside - overheads["segment ends"] - overheads["fragmentation"]
+    errors = error_mib(job, cluster, peaks, outside) + overheads["fragmentation"]
+    devices = peaks + beside
+    device, at_worst = devices.max(axis=0), (devices + errors).max(axis=0)
+    fits = at_worst <= cluster.budget_mib
+    return MemoryFigures(peaks.max(axis=0), device, at_worst - device, fits)
 
 
 def evaluate(job: Job, cluster: Cluster) -> Figures:
@@ -61,7 +67,8 @@ def evaluate(job: Job, cluster: Cluster) -> Figures:
     )
 
 
-def error_mib(job: Job, cluster: Cluster, peak_mib: Num, device_mib: Num) -> Num:
+def error_mib(job: Job, cluster: Cluster, peak_mib: Num, outside_mib: Num) -> Num:
+    """The doubt in the tensors and in what lies outside the allocator."""
     model, training = job.model, job.training
     advanced = (
         model.num_experts
@@ -70,7 +77,7 @@ def error_mib(job: Job, cluster: Cluster, peak_mib: Num, device_mib: Num) -> Num
         or training.fp8_format
     )
     kind = "neuron" if cluster.device.kind == "neuron" else "advanced" if advanced else "standard"
-    return ERROR[kind] * peak_mib + OUTSIDE_ERROR * (device_mib - peak_mib)
+    return ERROR[kind] * peak_mib + OUTSIDE_ERROR * outside_mib
 
 
 def verdict(job: Job, cluster: Cluster, device_mib: float, error_mib: float) -> Verdict:
@@ -86,11 +93,9 @@ def estimate(job: Job, cluster: Cluster) -> Estimate:
     rules.check(job)
     indices = np.arange(job.pp)
     line = timeline(job, cluster, indices)
-    stages = _stages(job, cluster, indices, line)
-    device = max(stage.device_mib for stage in stages)
-    error = float(
-        error_mib(job, cluster, max(stage.peak_allocated_mib for stage in stages), device)
-    )
+    overheads = _overheads_mib(job, cluster, indices, line)
+    figures = _over_stages(job, cluster, line, overheads)
+    device, error = float(figures.device_mib), float(figures.error_mib)
     parts_ms = {name: float(part) * 1000 for name, part in timing.step_parts(job, cluster).items()}
     return Estimate(
         job=job,
@@ -98,7 +103,7 @@ def estimate(job: Job, cluster: Cluster) -> Estimate:
         evidence="estimated",
         verdict=verdict(job, cluster, device, error),
         parameters=int(total_parameters(job)),
-        stages=stages,
+        stages=_stages(job, cluster, line, overheads),
         error_mib=error,
         step_ms=sum(parts_ms.values()),
         step_parts_ms=parts_ms,
@@ -111,21 +116,21 @@ def estimate(job: Job, cluster: Cluster) -> Estimate:
     )
 
 
-def _overheads_mib(job: Job, cluster: Cluster, stage: Num, line: Timeline) -> dict[str, Num]:
+def _overheads_mib(job: Job, cluster: Cluster, stage: Num, line: Timeline) -> Tensors:
+    """Fragmentation is put at the middle of its range, so its error is as large as itself."""
     runtime = "Neuron runtime" if cluster.device.kind == "neuron" else "CUDA context"
-    rounded_mib = state.rounding_mib(job, line.share, line.lasting)
-    short_lived_mib = (line.peak - line.lasting) / MIB
+    blocks, short_lived = sum(line.blocks) / MIB, (line.peak - line.lasting) / MIB
     return {
-        "fragmentation": overhead.fragmentation_mib(cluster, rounded_mib, short_lived_mib),
-        "pinned segment": overhead.pinned_mib(job, cluster),
+        "segment ends": overhead.stranded_mib(cluster, line.stranded / MIB),
+        "fragmentation": overhead.most_pinned_mib(cluster, blocks, short_lived) / 2,
         runtime: overhead.context_mib(job, cluster),
         "NCCL buffers": overhead.nccl_mib(job, cluster, stage),
         "measured beside the allocator": cluster.extra_mib,
     }
 
 
-def _stages(job: Job, cluster: Cluster, indices: Num, line: Timeline) -> tuple[Stage, ...]:
-    overheads = _overheads_mib(job, cluster, indices, line)
+def _stages(job: Job, cluster: Cluster, line: Timeline, overheads: Tensors) -> tuple[Stage, ...]:
+    indices = np.arange(job.pp)
     totals = {name: line.lasting + total(tensors) for name, tensors in line.moments.items()}
     layers = pipeline.layers_on(job, indices)
 
@@ -140,7 +145,7 @@ def _stages(job: Job, cluster: Cluster, indices: Num, line: Timeline) -> tuple[S
         alive = added(line.always, line.moments[moment])
         parts = {name: at(size, unit) for name, size in alive.items()}
         parts |= {name: at(size) for name, size in overheads.items()}
-        cached = overhead.cached_mib(peak, at(line.largest_block, MIB))
+        cached = overhead.cached_mib(peak, at(largest(line.blocks), MIB)) + parts["segment ends"]
         return Stage(
             parameters=int(at(line.share.parameters)),
             layers=int(at(layers)),
@@ -169,4 +174,6 @@ def _warnings(job: Job, cluster: Cluster) -> tuple[str, ...]:
         )
     if job.training.bf16 and not device.bf16:
         found.append(f"The {device.name} has no bf16 arithmetic; use --fp16.")
+    if job.training.fp8_format and device.kind == "cuda" and device.capability < kernels.ADA:
+        found.append(f"The {device.name} has no FP8 arithmetic; remove --fp8-format.")
     return (*found, *rules.recent_objections(job))

@@ -11,7 +11,7 @@ from planner.job import Job, Num
 
 Attention = Literal["local", "unfused", "flash", "fused"]
 
-AMPERE, HOPPER, BLACKWELL = 8.0, 9.0, 10.0  # compute capabilities
+AMPERE, ADA, HOPPER, BLACKWELL = 8.0, 8.9, 9.0, 10.0  # compute capabilities
 
 
 def attention(job: Job, device: Device) -> Attention:
@@ -38,12 +38,14 @@ def fused_softmax(job: Job, device: Device) -> Num:
     """Whether one kernel scales, masks and normalises the scores. It takes only some shapes."""
     training, length = job.training, job.training.seq_length
     engine = attention(job, device) == "unfused"
-    if job.precision == "fp32" or not (engine or training.masked_softmax_fusion):
+    plain = job.precision != "fp32" and job.model.softmax_type == "vanilla"
+    if not (plain and (engine or training.masked_softmax_fusion)):
         return np.False_
     longest = {"megatron-lm-2021": 2048, "megatron-lm-2023": 4096}.get(job.stack, 4096)
     longest = 16383 if engine else longest
     batches = training.micro_batch_size * job.model.num_attention_heads // job.tp
-    return (length > 16) & (length <= longest) & (length % 4 == 0) & (batches % 4 == 0)
+    block = np.where((length <= 128) & (job.family == "gpt"), 8, 4)  # the heads that share one
+    return (length > 16) & (length <= longest) & (length % 4 == 0) & (batches % block == 0)
 
 
 def loss(job: Job) -> Literal["plain", "native", "te"]:
@@ -60,13 +62,6 @@ def fuses_weight_gradients(job: Job) -> bool:
         and has_gradient_buffer(job)
         and job.stack != "megatron-lm-2021"
     )
-
-
-def is_plain_install(job: Job) -> bool:
-    """Whether the job is one for a machine that has neither Transformer Engine nor Apex."""
-    training = job.training
-    apex = training.masked_softmax_fusion or training.gradient_accumulation_fusion
-    return not (job.transformer_engine or job.legacy_layers or apex)
 
 
 def has_gradient_buffer(job: Job) -> bool:

@@ -173,17 +173,15 @@ def _share(job: Job, first: Num, last: Num, layers: Num, experts: Num, sizes: Nu
             in_layers + in_experts + experts * (attention + _router_and_shared_experts(job, tp))
         )
     # A tied output matrix is a second copy of the embedding wherever that lives on another stage.
-    own_output = (
-        last if model.untie_embeddings_and_output_weights else last & np.logical_not(embeds)
-    )
+    own_output = last if model.untie_embeddings_and_output_weights else last & np.logical_not(first)
     at_ends = (
         embeds * _embedding(job, tp) + last * _head(job, tp) + own_output * word_embedding(job, tp)
     )
     return Share(first, last, dense, experts, in_layers, in_experts, at_ends)
 
 
-def lasting_matrices(job: Job, mine: Share) -> list[tuple[Num, Num]]:
-    """A rank's large tensors: the weights in each, and how many of that kind it has."""
+def layer_matrices(job: Job, mine: Share) -> list[tuple[Matrix, Num]]:
+    """Each kind of matrix in a rank's layers, and how many of it there are."""
     model, layers = job.model, mine.dense_layers + mine.expert_layers
     kinds = [(attention_matrices(job, job.tp), layers)]
     kinds.append((mlp_matrices(job, job.ffn_size // job.tp), mine.dense_layers))
@@ -192,9 +190,16 @@ def lasting_matrices(job: Job, mine: Share) -> list[tuple[Num, Num]]:
         shared = mlp_matrices(job, (model.moe_shared_expert_intermediate_size or 0) // job.tp)
         kinds.append((routed, mine.expert_layers * (model.num_experts // job.ep)))
         kinds.append((shared, mine.expert_layers))
-    both = (mine.first & mine.last) * model.untie_embeddings_and_output_weights
+    return [(matrix, count) for matrices, count in kinds for matrix in matrices]
+
+
+def lasting_matrices(job: Job, mine: Share) -> list[tuple[Num, Num]]:
+    """A rank's large tensors: the weights in each, and how many of that kind it has."""
+    model = job.model
+    untied, predicts = model.untie_embeddings_and_output_weights, bool(model.mtp_num_layers)
+    both = mine.last & np.where(mine.first, untied, predicts)
     tables = word_embedding(job, job.tp), 1 * (mine.first | mine.last) + both
-    return [(matrix.weights, count) for matrices, count in kinds for matrix in matrices] + [tables]
+    return [(matrix.weights, count) for matrix, count in layer_matrices(job, mine)] + [tables]
 
 
 def total_parameters(job: Job) -> Num:

@@ -82,7 +82,7 @@ def _is_regular(job: Job) -> bool:
     )
 
 
-def _chunks(job: Job, stage: Num) -> Iterator[tuple[Num, Num]]:
+def chunks_on(job: Job, stage: Num) -> Iterator[tuple[Num, Num]]:
     """The layers of each chunk of a stage, and how many of them have experts."""
     chunks = virtual_stages(job)
     for chunk in range(np.max(chunks, initial=1)):
@@ -93,7 +93,7 @@ def _chunks(job: Job, stage: Num) -> Iterator[tuple[Num, Num]]:
 
 def layers_on(job: Job, stage: Num) -> Num:
     if not _is_regular(job):
-        return sum(layers for layers, _ in _chunks(job, stage))
+        return sum(layers for layers, _ in chunks_on(job, stage))
     if not uneven_ends(job):
         return job.model.num_layers // job.pp
     chunk = _layers_before(job, stage + 1, 0) - _layers_before(job, stage, 0)
@@ -105,7 +105,7 @@ def expert_layers_on(job: Job, stage: Num) -> Num:
         return 0
     if _is_regular(job):
         return layers_on(job, stage)
-    return sum(experts for _, experts in _chunks(job, stage))
+    return sum(experts for _, experts in chunks_on(job, stage))
 
 
 def chunks_in_flight(job: Job, stage: Num) -> Num:
@@ -122,6 +122,20 @@ def passes_through(job: Job, chunk: Num, passes: Num) -> Num:
     return np.minimum(rounds * group + np.clip(rest - chunk * group, 0, group), job.microbatches)
 
 
+def passes_with_data(job: Job, stage: Num) -> Num:
+    """How many of those in flight hold their batch. Of a GPT, only the two ends read one."""
+    if job.family == "bert":
+        return chunks_in_flight(job, stage)
+    return np.where(stage == 0, passes_through_embedding(job), stage == job.pp - 1)
+
+
+@once_a_job
+def passes_through_embedding(job: Job) -> Num:
+    """The most that are in flight in the model's first chunk, whose backward passes come last."""
+    later = (virtual_stages(job) - 1) * group_size(job)
+    return passes_through(job, 0, chunks_in_flight(job, 0) + later)
+
+
 def held_in_flight(job: Job, stage: Num, dense_layer: Num, expert_layer: Num) -> tuple[Num, Num]:
     """What a stage's layers hold at the loss and at most, given what one of each kind holds.
 
@@ -134,7 +148,7 @@ def held_in_flight(job: Job, stage: Num, dense_layer: Num, expert_layer: Num) ->
         layer = expert_layer if job.model.num_experts else dense_layer
         held = layers_on(job, stage) * in_flight / chunks * layer
         return held, held
-    weights = [(n - e) * dense_layer + e * expert_layer for n, e in _chunks(job, stage)]
+    weights = [(n - e) * dense_layer + e * expert_layer for n, e in chunks_on(job, stage)]
     group = group_size(job)
 
     def after(backwards: Num) -> Num:
@@ -166,7 +180,7 @@ def distinct_stages(job: Job) -> list[int]:
     """For one job: the first stage of each kind. The later ones of a kind hold no more."""
     kinds: dict[tuple[object, ...], int] = {}
     for stage in range(job.pp):
-        chunks = tuple((int(n), int(experts)) for n, experts in _chunks(job, stage))
+        chunks = tuple((int(n), int(experts)) for n, experts in chunks_on(job, stage))
         kinds.setdefault((stage == 0, stage == job.pp - 1, chunks), stage)
     return list(kinds.values())
 

@@ -17,9 +17,8 @@ from planner.parameters import total_parameters
 
 FP32 = 4
 
-PINNED_SHARE = 0.7
-"""Traces lose from none to all of one such segment. Fitted to jobs 0 to 79 of
-benchmarks/trace/huggingface.py, so that with the error's margin none that `fits` runs out."""
+STRANDED_SHARE = 0.003
+"""An assumed share of the lasting bytes that the allocator loses at the ends of its segments."""
 
 
 @dataclass(frozen=True)
@@ -190,14 +189,7 @@ def _backward(n: Sizes) -> Num:
     return np.maximum(through_mlp, through_softmax)
 
 
-def largest_block(job: Job) -> Num:
-    """The largest tensor that comes and goes."""
+def blocks(job: Job) -> list[Num]:
+    """One of each large tensor that comes and goes."""
     n = Sizes(job)
-    return largest([n.logits * FP32, n.table * FP32, n.scores * FP32, n.wide * job.element_bytes])
-
-
-def pinned(job: Job) -> Num:
-    """Scores and logits dwarf all else. Once one is freed, small tensors settle in its segment,
-    which CUDA's allocator can then neither give back nor use for the next."""
-    n = Sizes(job)
-    return PINNED_SHARE * np.maximum(n.logits, n.scores) * FP32
+    return [n.logits * FP32, n.table * FP32, n.scores * FP32, n.wide * job.element_bytes]

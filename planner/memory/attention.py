@@ -87,23 +87,28 @@ def _core_inputs(job: Job, device: Device, column: Num, output: Num) -> Tensors:
         latent = (model.q_lora_rank or 0) + model.kv_lora_rank
         copies = 2 if model.qk_layernorm else 1
         return kept | {"latent vectors": column * latent * copies / job.sequence_shards}
+    # The three are views of the first matrix's output wherever they can be, and one view keeps all
+    # of it alive, also beside queries and keys that were rotated or normalised.
+    grouped, checkpointed = keys < queries, "core_attn" in job.recomputed_modules
+    changed = model.qk_layernorm or model.position_embedding_type in ("rope", "yarn")
     if model.qk_layernorm:
-        kept["query and key norm inputs"] = column * (queries + keys)
-    if not kernels.stores_scores(job, device):
+        inputs = queries + keys
+        if model.normalization == "LayerNorm" and not job.transformer_engine:  # it keeps views
+            inputs = grouped * (queries + (not checkpointed) * (queries + keys + values))
+        kept["query and key norm inputs"] = column * inputs
+    if checkpointed:
+        regrouped = grouped * queries * (model.attention_output_gate + (not changed))
+        return kept | {"copies": column * (changed * (queries + keys) + regrouped)}
+    if not kernels.stores_scores(job, device):  # the Engine makes the three contiguous
         return kept
-    if job.transformer_engine:  # it makes the three contiguous, then repeats keys and values
-        repeats = "core_attn" not in job.recomputed_modules
-        return kept | {"repeated keys and values": repeats * column * 2 * (queries - keys)}
-    # In local attention, the three are views of the first matrix's output wherever they can be, and
-    # one view keeps all of it alive. Grouped keys and values are repeated for every head.
-    grouped, rotated = keys < queries, model.position_embedding_type in ("rope", "yarn")
-    if "core_attn" in job.recomputed_modules:
-        copied = (queries + keys) if rotated and not model.qk_layernorm else grouped * queries
-        return kept | {"rotated or regrouped copies": column * copied}
-    if model.qk_layernorm:
-        return kept | {"repeated keys and values": grouped * column * (queries + queries - keys)}
-    copies = np.where(grouped, 2 * (queries - keys), rotated * (queries + keys))
-    return kept | {"rotated or repeated copies": column * copies}
+    viewed = np.logical_not(grouped | job.transformer_engine)
+    return kept | {"copies": viewed * changed * column * (queries + keys)}
+
+
+def softmax_bytes(job: Job, device: Device) -> Num:
+    """The size of one attention probability. Only the fused kernel widens it on the fly."""
+    widened = job.softmax_in_fp32 & ~kernels.fused_softmax(job, device)
+    return np.where(widened, 4, job.element_bytes)
 
 
 def _stored_scores(
@@ -113,18 +118,24 @@ def _stored_scores(
     count, size = scores(job), job.element_bytes
     dropout = bool(job.model.attention_dropout)
     wide = 4 if job.softmax_in_fp32 else size
-    fused = kernels.fused_softmax(job, device)
-    softmax = np.where(fused, size, wide)
+    fused, softmax = kernels.fused_softmax(job, device), softmax_bytes(job, device)
     saved_bytes = softmax + (1 + size if dropout else np.where(softmax > size, size, 0))
     # The fused softmax works out its gradient in place. Torch's holds its output, the incoming
     # gradient, their product and the result.
     backward = np.where(fused, size, np.maximum(size, 4 * wide - saved_bytes))
     forward = 2 * size + (softmax > size) * 2 * wide  # evaluation has no dropout
-    saved = {"attention scores": count * saved_bytes}
+    queries, keys, _ = head_widths(job)
+    saved = {
+        "attention scores": count * saved_bytes,
+        "keys and values repeated for every head": 2 * output * (1 - keys / queries),
+    }
+    if "core_attn" in job.recomputed_modules:
+        saved["rerun's output"] = output
     if job.family == "gpt" and not job.legacy_layers and not np.all(fused):
         # Torch's softmax keeps its mask, and a layer that is given none makes its own.
-        saved["causal mask"] = ~(fused | given_mask) * (1.0 * job.training.seq_length**2)
-    return saved, count * backward + output, count * forward
+        saved["causal mask"] = ~fused * (1.0 - given_mask) * job.training.seq_length**2
+    # The fused one peaks earlier, while the output's gradient and the values are still there.
+    return saved, count * backward + np.where(backward > size, -output, output), count * forward
 
 
 def _tiled_scores(job: Job, device: Device, output: Num, qkv: Num) -> tuple[Tensors, Num, Num]:

@@ -19,14 +19,22 @@ def logits(job: Job) -> Num:
 def loss_bytes(job: Job) -> tuple[int, int]:
     """Bytes a logit at the peak of the loss, and from then until its backward pass."""
     size, form = job.element_bytes, kernels.loss(job)
+    biased = 2 * size if job.family == "bert" else 0
     if form == "te":
-        return size, size  # the gradient overwrites the logits
+        return max(size, biased), size  # the gradient overwrites the logits
     working = size if job.training.fp16_lm_cross_entropy and job.legacy_layers else 4
     upcast = working if working > size else 0
     # The compiled loss, and the plain one of 2023, subtract the maximum into a new tensor.
     shifted = working if form == "native" or job.stack == "megatron-lm-2023" else 0
-    biased = 2 * size if job.family == "bert" else 0
     return max(size + upcast + shifted, biased), working
+
+
+def embedding_forward(job: Job) -> Num:
+    """Each embedding, their sums and a transpose, before sequence parallelism splits them."""
+    learnt = job.model.position_embedding_type == "learned_absolute"
+    token_types = job.family == "bert" and job.model.bert_binary_head
+    tensors = 2 + learnt + 2 * token_types
+    return job.tokens_per_microbatch * job.model.hidden_size * (tensors * job.element_bytes)
 
 
 def head_activations(job: Job) -> Num:

@@ -74,8 +74,11 @@ def _under_recompute(job: Job, layer: Layer, chunk_layers: Num) -> Layer:
 
 def activations(job: Job, device: Device, stage: Num, share: Share) -> Activations:
     chunk_layers = pipeline.layers_on(job, stage) / pipeline.virtual_stages(job)
-    given_mask = (share.first | share.last) & job.training.create_attention_mask_in_dataloader
-    attention = attention_block(job, device, given_mask)
+    passes = pipeline.chunks_in_flight(job, stage)
+    with_mask = pipeline.passes_with_data(job, stage) / passes
+    attention = attention_block(
+        job, device, with_mask * job.training.create_attention_mask_in_dataloader
+    )
     dense = expert = _under_recompute(job, _layer(job, attention, dense_block(job)), chunk_layers)
     backward, forward_only = dense.backward, dense.forward_only
     if job.model.num_experts:
@@ -90,5 +93,4 @@ def activations(job: Job, device: Device, stage: Num, share: Share) -> Activatio
         predicting = share.last * (more_dense * dense.kept + more_experts * expert.kept)
         at_loss = at_loss + predicting
         in_flight = np.maximum(in_flight, at_loss)
-    one_pass = at_loss / pipeline.chunks_in_flight(job, stage)
-    return Activations(at_loss, in_flight, one_pass, backward, forward_only)
+    return Activations(at_loss, in_flight, at_loss / passes, backward, forward_only)

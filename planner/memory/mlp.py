@@ -98,9 +98,10 @@ def expert_block(job: Job) -> Block:
     moved = rows * model.hidden_size * size  # the tokens' gradient, on its way to the experts
     if job.layout.moe_token_dispatcher_type == "allgather":  # every rank sees every token
         moved = np.maximum(moved, tokens * job.ep * job.expert_tp * model.hidden_size * size)
+    ungathered = 2 * moved / job.expert_tp * (job.expert_tp > 1)  # as sent, and as received
     return Block(
         saved=around_block(job) | routed | shared,
-        backward=moved + largest([moved, *_backward(job, rows, width, inside)]),
+        backward=moved + largest([moved + ungathered, *_backward(job, rows, width, inside)]),
         forward_only=_forward_only(job, inside) + 2 * moved,
         recomputed=frozenset().union(*(by_module.get(m, ()) for m in job.recomputed_modules)),
     )

@@ -11,12 +11,12 @@ from planner import kernels, pipeline
 from planner.hardware import MIB, Cluster, Device
 from planner.huggingface import memory as huggingface
 from planner.job import Job, Num
-from planner.memory import ends, overhead
-from planner.memory.attention import scores
-from planner.memory.layers import Activations, activations
-from planner.memory.state import State, clipping_copy, master_weight_bytes, moment_bytes, state
+from planner.memory import ends, overhead, segments, state
+from planner.memory.attention import scores, softmax_bytes
+from planner.memory.layers import Activations, activations, recomputed_fraction
+from planner.memory.mlp import routed_rows
 from planner.memory.tensors import Tensors, hidden_states, largest, total
-from planner.parameters import Share, attention_matrices, mlp_matrices, share
+from planner.parameters import Matrix, Share, layer_matrices, mlp_matrices, share
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ class Timeline:
     share: Share
     always: Tensors
     moments: dict[str, Tensors]  # added to `always`; negative for what is not yet made
-    largest_block: Num  # the largest tensor that comes and goes
+    blocks: list[Num]  # one of each large tensor that comes and goes
+    stranded: Num  # free, but at the ends of segments that lasting tensors hold
 
     @cached_property
     def lasting(self) -> Num:
@@ -41,29 +42,32 @@ def timeline(job: Job, cluster: Cluster, stage: Num) -> Timeline:
     mine = share(job, stage)
     if job.stack == "transformers":
         return _of_hugging_face(job, cluster, mine)
-    held, layers = state(job, mine), activations(job, cluster.device, stage, mine)
-    training = _training(job, stage, mine, layers)
-    resting = _resting(job, mine, layers)
-    moments = {"build": _building(job, mine, held)}
-    moments |= {name: held.training | tensors for name, tensors in training.items()}
-    moments |= {name: held.resting | tensors for name, tensors in resting.items()}
-    moments["load"] = _loading(job, mine)
-    always = held.always | {
+    held, layers = state.state(job, mine), activations(job, cluster.device, stage, mine)
+    since_first_step = {
         "library workspaces": overhead.workspace_mib(job, cluster) * MIB,
         "reused buffers": _reused_buffers(job, cluster.device, mine),
     }
-    return Timeline(mine, always, moments, _largest_block(job, cluster.device, mine))
+    training = _training(job, cluster.device, stage, mine, layers)
+    resting = _resting(job, stage, mine, layers)
+    moments = {"build": _building(job, mine, held, since_first_step)}
+    moments |= {name: held.training | tensors for name, tensors in training.items()}
+    moments |= {name: held.resting | tensors for name, tensors in resting.items()}
+    moments["load"] = _loading(job, mine)
+    caching = cluster.device.kind != "neuron"
+    tails = segments.tails(state.separate_tensors(job, mine) if caching else ())
+    always = held.always | {"allocator rounding": tails.allocated} | since_first_step
+    return Timeline(mine, always, moments, _blocks(job, cluster.device, mine), tails.stranded)
 
 
 def _of_hugging_face(job: Job, cluster: Cluster, mine: Share) -> Timeline:
     workspaces = {"library workspaces": overhead.workspace_mib(job, cluster) * MIB}
     # The one stage is an axis too.
     always = {name: mine.first * size for name, size in huggingface.lasting(job).items()}
-    moments, block = huggingface.moments(job), huggingface.largest_block(job)
-    return Timeline(mine, always | workspaces, moments, block)
+    moments, stranded = huggingface.moments(job), huggingface.STRANDED_SHARE * total(always)
+    return Timeline(mine, always | workspaces, moments, huggingface.blocks(job), stranded)
 
 
-def _building(job: Job, mine: Share, held: State) -> Tensors:
+def _building(job: Job, mine: Share, held: state.State, later: Tensors) -> Tensors:
     """The distributed optimizer moves the weights into buffers, and so briefly has them twice.
 
     It takes one chunk at a time, and its experts apart from the rest.
@@ -72,15 +76,17 @@ def _building(job: Job, mine: Share, held: State) -> Tensors:
     if job.layout.use_distributed_optimizer and job.stack == "megatron-core":
         most = np.maximum(mine.in_experts, mine.parameters - mine.in_experts)
         moved = most * job.element_bytes / pipeline.virtual_stages(job)
-    to_come = {name: -held.always[name] for name in ("master weights", "optimizer moments")}
-    return to_come | {"weights": moved}
+    to_come = later | {name: held.always[name] for name in ("master weights", "optimizer moments")}
+    return {name: -size for name, size in to_come.items()} | {"weights": moved}
 
 
-def _training(job: Job, stage: Num, mine: Share, layers: Activations) -> dict[str, Tensors]:
+def _training(
+    job: Job, device: Device, stage: Num, mine: Share, layers: Activations
+) -> dict[str, Tensors]:
     first, last, size = mine.first, mine.last, job.element_bytes
     stream, logits = hidden_states(job) * size, ends.logits(job)
     passes = pipeline.chunks_in_flight(job, stage)
-    beside = _beside_layers(job, mine, passes)
+    beside = _beside_layers(job, device, stage, mine, passes)
     head = ends.head_activations(job) + ends.earlier_losses(job)
     at_loss = {"activations": last * (layers.at_loss + beside + head)}
     at_loss["deferred gradients"] = last * ends.deferred_gradients(job)
@@ -88,18 +94,23 @@ def _training(job: Job, stage: Num, mine: Share, layers: Activations) -> dict[st
 
     # Autograd holds a tied output matrix's gradient until the embedding's arrives, then adds them.
     table = ends.embedding_gradient(job)
-    output = 0 if ends.keeps_output_gradient(job) else table
+    output = 0 if ends.keeps_output_gradient(job) and not job.model.mtp_num_layers else table
+    head_matrix = (job.family == "bert") * job.model.hidden_size**2 * float(size)  # never split
     tied = (first & last) * (not job.model.untie_embeddings_and_output_weights)
     moments = {
         "loss": at_loss | {"logits": last * logits * ends.loss_bytes(job)[0]},
         "output backward": at_loss
         | {
             "logits": last * logits * size,
-            "weight gradients": last * (output + stream * job.sequence_shards),
+            "weight gradients": last
+            * (np.maximum(output, head_matrix) + stream * job.sequence_shards),
         },
         "layer backward": {
             "activations": in_flight,
             "layer working set": layers.backward,
+            # In the chunk at hand, those inputs are still counted as activations.
+            "routers' last inputs": _routers_leftovers(job, stage, mine)
+            * (1 - 0.5 / pipeline.virtual_stages(job)),
             "weight gradients": tied * output,
         },
         "embedding backward": {
@@ -108,6 +119,13 @@ def _training(job: Job, stage: Num, mine: Share, layers: Activations) -> dict[st
             "weight gradients": first * table + tied * (output + table),
         },
     }
+    if job.model.mtp_num_layers:  # each loss has a gradient for the output matrix; two are added
+        spent = last * ends.earlier_losses(job) / job.model.mtp_num_layers
+        tables = 1 if ends.keeps_output_gradient(job) else 3
+        moments["prediction backward"] = at_loss | {
+            "activations": at_loss["activations"] - spent,
+            "weight gradients": last * tables * table,
+        }
     if not kernels.has_gradient_buffer(job):
         for name, size in _gradients_to_come(job, mine, layers, passes).items():
             moments[name]["gradients"] = -size
@@ -124,12 +142,13 @@ def _passes_done(job: Job, passes: Num) -> Num:
     return 1 + np.maximum(passes - left, 0)
 
 
-def _beside_layers(job: Job, mine: Share, passes: Num) -> Num:
+def _beside_layers(job: Job, device: Device, stage: Num, mine: Share, passes: Num) -> Num:
     """What micro-batches in flight hold outside the layers."""
     states = hidden_states(job)
-    held = ends.attention_mask(job) * (mine.first | mine.last)
+    masks = pipeline.passes_with_data(job, stage)
+    held = ends.attention_mask(job) * np.where(_keeps_mask(job, device), masks, masks > 0)
     if job.model.hidden_dropout:
-        held = held + mine.first * pipeline.passes_through(job, 0, passes) * states
+        held = held + mine.first * pipeline.passes_through_embedding(job) * states
     spent = _spent_inputs(job, mine, np.minimum(pipeline.virtual_stages(job), 2))
     held = held + (job.microbatches > 1) * spent
     if job.stack == "megatron-lm-2021":  # later stacks free a stage's output once it is sent
@@ -137,9 +156,28 @@ def _beside_layers(job: Job, mine: Share, passes: Num) -> Num:
     return held
 
 
+def _keeps_mask(job: Job, device: Device) -> Num:
+    """Torch's softmax keeps the mask for its backward pass, and a checkpoint for its rerun."""
+    if job.training.recompute_granularity == "full" or "core_attn" in job.recomputed_modules:
+        return True
+    return kernels.stores_scores(job, device) & ~kernels.fused_softmax(job, device)
+
+
 def _spent_inputs(job: Job, mine: Share, chunks: Num) -> Num:
     """A chunk's last input from the stage before, and its gradient, outlive their micro-batch."""
     return (chunks - mine.first) * hidden_states(job) * (2 * job.element_bytes)
+
+
+def _routers_leftovers(job: Job, stage: Num, mine: Share) -> Num:
+    """A dispatcher keeps its last probabilities, and through them a recomputed layer's input and
+    that input's gradient."""
+    if not job.model.num_experts:
+        return 0
+    chunk_layers = pipeline.layers_on(job, stage) / pipeline.virtual_stages(job)
+    rerun = mine.expert_layers * recomputed_fraction(job, chunk_layers)
+    if job.training.recompute_method == "uniform":
+        rerun = rerun / job.training.recompute_num_layers
+    return rerun * hidden_states(job) * (2 * job.element_bytes)
 
 
 def _gradients_to_come(job: Job, mine: Share, layers: Activations, passes: Num) -> dict[str, Num]:
@@ -157,16 +195,20 @@ def _gradients_to_come(job: Job, mine: Share, layers: Activations, passes: Num) 
     }
 
 
-def _resting(job: Job, mine: Share, layers: Activations) -> dict[str, Tensors]:
+def _resting(job: Job, stage: Num, mine: Share, layers: Activations) -> dict[str, Tensors]:
     """Evaluation and saving follow an optimizer step, so they come on top of what it left."""
     loss = mine.last * (
         ends.logits(job) * ends.loss_bytes(job)[0] + hidden_states(job) * job.element_bytes
     )
-    mask = ends.attention_mask(job) * (mine.first | mine.last)
-    spent = {"activations": _spent_inputs(job, mine, pipeline.virtual_stages(job))}
+    mask = ends.attention_mask(job) * (pipeline.passes_with_data(job, stage) > 0)
+    forward = largest([mine.first * ends.embedding_forward(job), layers.forward_only, loss])
+    spent = {
+        "activations": _spent_inputs(job, mine, pipeline.virtual_stages(job)),
+        "routers' last inputs": _routers_leftovers(job, stage, mine),
+    }
     return {
-        "optimizer step": spent | {"clipped gradient": clipping_copy(job, mine)},
-        "evaluation": {"activations": np.maximum(layers.forward_only, loss) + mask},
+        "optimizer step": spent,
+        "evaluation": {"activations": forward + mask},
         "save": spent,  # tensors go straight to the host
     }
 
@@ -178,7 +220,9 @@ def _loading(job: Job, mine: Share) -> Tensors:
     up, _ = mlp_matrices(job, job.ffn_size / job.tp)
     joined = mine.dense_layers * up.weights + mine.in_experts * 2 / 3
     optimizer = (
-        0 if job.layout.use_distributed_optimizer else master_weight_bytes(job) + moment_bytes(job)
+        0
+        if job.layout.use_distributed_optimizer
+        else state.master_weight_bytes(job) + state.moment_bytes(job)
     )
     return {"joined shards": joined * (job.element_bytes + optimizer)}
 
@@ -195,29 +239,33 @@ def _reused_buffers(job: Job, device: Device, mine: Share) -> Num:
             scratch = np.maximum(scratch, scores(job) * size)
     if not ends.keeps_output_gradient(job):
         return scratch
-    # The Engine hands autograd a dummy in place of each weight gradient: one for each shape.
-    dummies = sum(matrix.weights for matrix in attention_matrices(job, job.tp))
-    mlps = [(mine.dense_layers > 0, job.ffn_size / job.tp)]
-    if job.model.num_experts:
-        shared = (job.model.moe_shared_expert_intermediate_size or 0) / job.tp
-        mlps += [
-            (mine.expert_layers > 0, width)
-            for width in (job.expert_ffn_size / job.expert_tp, shared)
-        ]
-    for present, width in mlps:
-        dummies = dummies + present * sum(matrix.weights for matrix in mlp_matrices(job, width))
-    return scratch + dummies * size + mine.last * ends.embedding_gradient(job)
+    return scratch + _dummy_gradients(job, mine) * size
 
 
-def _largest_block(job: Job, device: Device, mine: Share) -> Num:
+def _dummy_gradients(job: Job, mine: Share) -> Num:
+    """The Engine hands autograd a dummy in place of each weight gradient: one for each shape."""
+    matrices = [(matrix, count > 0) for matrix, count in layer_matrices(job, mine)]
+    matrices.append((Matrix(job.model.hidden_size, job.padded_vocabulary // job.tp), mine.last))
+    weights = 0
+    for index, (matrix, present) in enumerate(matrices):
+        for other, met in matrices[:index]:
+            alike = (matrix.inputs == other.inputs) & (matrix.outputs == other.outputs)
+            present = present & np.logical_not(alike & met)
+        weights = weights + present * matrix.weights
+    return weights
+
+
+def _blocks(job: Job, device: Device, mine: Share) -> list[Num]:
     size = job.element_bytes
-    blocks = [
-        mine.last * ends.logits(job) * ends.loss_bytes(job)[1],
-        mine.first * ends.embedding_gradient(job),
-        job.tokens_per_microbatch * job.ffn_size / job.tp * (size * (1 + job.model.swiglu)),
+    activations = [
+        job.tokens_per_microbatch * job.ffn_size / job.tp * (1 + job.model.swiglu),
+        hidden_states(job) * job.sequence_shards,
     ]
+    if job.model.num_experts:
+        activations.append(routed_rows(job) * job.model.hidden_size)
+    blocks = [largest(activations) * size, mine.last * ends.logits(job) * ends.loss_bytes(job)[1]]
     if kernels.stores_scores(job, device):
-        blocks.append(scores(job) * size)
-    if not kernels.has_gradient_buffer(job):  # all gradients are flattened for the all-reduce
-        blocks.append(mine.parameters * size)
-    return largest(blocks)
+        blocks.append(scores(job) * softmax_bytes(job, device))
+    # One weight's gradient; without a buffer, all of them, flattened for the all-reduce.
+    buffered = kernels.has_gradient_buffer(job)
+    return [*blocks, (state.largest_matrix(job, mine) if buffered else mine.parameters) * size]

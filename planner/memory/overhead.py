@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from planner.hardware import MIB, Cluster
-from planner.huggingface import memory as huggingface
+from planner.hardware import Cluster
 from planner.job import Job, Num
 from planner.kernels import HOPPER
 
@@ -24,9 +23,9 @@ NCCL_PEERS = 2.75
 NEURON_RUNTIME_MIB = 1024
 """96 MB of microcode and 932 MB of compiled code, from the Neuron SDK's page on device memory."""
 
-STRANDED_SHARE = 0.05
-"""The share of short-lived memory that is lost in partly used segments when the device is full.
-In NVIDIA/Megatron-LM#525, 1.15 GiB were lost beside 23 GiB of activations."""
+SCATTERED_SHARE = 0.06
+"""At worst, this share of short-lived memory is lost between tensors. It is the least that covered
+the traces of random jobs 0 to 299; NVIDIA/Megatron-LM#525 lost 5% on a real GPU."""
 
 SEGMENT_MIB = 22
 """The allocator has one 20 MiB and one 2 MiB segment that it has only begun."""
@@ -81,27 +80,18 @@ def outside_mib(job: Job, cluster: Cluster, stage: Num) -> Num:
     return context_mib(job, cluster) + nccl_mib(job, cluster, stage)
 
 
-def rounding_mib(tensor_mib: Num) -> Num:
-    """What a lasting tensor leaves unused of its segment, by c10/cuda/CUDACachingAllocator.cpp.
+def stranded_mib(cluster: Cluster, tails_mib: Num) -> Num:
+    """What the allocator is sure to lose: the ends of its segments."""
+    return SEGMENT_MIB + tails_mib if cluster.device.kind == "cuda" else 0
 
-    From 10 MiB it has its own, rounded up to 2 MiB. From 1 MiB it shares 20 MiB with its like.
+
+def most_pinned_mib(cluster: Cluster, blocks_mib: Num, short_lived_mib: Num) -> Num:
+    """What it may lose besides, by the order of allocations. Traces lose from none to all of it.
+
+    Once a large tensor is freed, a smaller one may settle in its segment, which can then neither be
+    given back nor hold the next large one. That can befall one segment of each large size.
     """
-    shared = np.clip(tensor_mib, 1, 10)
-    own = 2 * np.ceil(tensor_mib / 2) - tensor_mib
-    return np.where(tensor_mib >= 10, own, 20 / np.floor(20 / shared) - shared)
-
-
-def fragmentation_mib(cluster: Cluster, rounded_mib: Num, short_lived_mib: Num) -> Num:
-    """What the allocator cannot give back when it runs short."""
-    if cluster.device.kind == "cpu":
-        return 0
-    return SEGMENT_MIB + rounded_mib + STRANDED_SHARE * short_lived_mib
-
-
-def pinned_mib(job: Job, cluster: Cluster) -> Num:
-    """The fragmentation that Hugging Face's models add."""
-    applies = job.stack == "transformers" and cluster.device.kind == "cuda"
-    return huggingface.pinned(job) / MIB if applies else 0
+    return blocks_mib + SCATTERED_SHARE * short_lived_mib if cluster.device.kind == "cuda" else 0
 
 
 def cached_mib(peak_mib: Num, largest_block_mib: Num) -> Num:

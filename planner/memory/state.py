@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from planner import kernels
-from planner.hardware import MIB
 from planner.job import Job, Num
-from planner.memory import overhead
 from planner.memory.tensors import Tensors, largest
 from planner.parameters import Share, lasting_matrices
 
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1}
-
-HUGGING_FACE_ROUNDING = 0.003
-"""An assumed share of the lasting bytes: these models do not have Megatron's matrices."""
 
 
 @dataclass(frozen=True)
@@ -58,36 +54,23 @@ def offloaded_fraction(job: Job) -> float:
     return job.training.optimizer_offload_fraction * job.training.optimizer_cpu_offload
 
 
-def clipping_copy(job: Job, share: Share) -> Num:
-    """With neither Transformer Engine nor Apex, each gradient is scaled in a copy."""
-    if not kernels.is_plain_install(job):
-        return 0
-    most = largest((count > 0) * weights for weights, count in lasting_matrices(job, share))
-    return 4 * np.minimum(most, optimized_parameters(job, share))
+def largest_matrix(job: Job, share: Share) -> Num:
+    return largest((count > 0) * weights for weights, count in lasting_matrices(job, share))
 
 
-def rounding_mib(job: Job, share: Share, lasting: Num) -> Num:
-    """What the allocator rounds up, since every matrix has tensors of its own outside the buffers.
-
-    It depends on the width: nothing for a hidden size of 4,096, and 8% of the state for 1,280.
-    """
-    if job.stack == "transformers":
-        return HUGGING_FACE_ROUNDING * lasting / MIB
-    updated = optimized_parameters(job, share) / np.maximum(share.parameters, 1)
-    updated = updated * (1 - offloaded_fraction(job))
-    moments = 1 if job.training.optimizer == "sgd" else 2
-    copies: dict[float, Num] = defaultdict(float)  # of a matrix, by the bytes of an element
-    copies[job.element_bytes] += not job.layout.use_distributed_optimizer
-    copies[job.element_bytes] += not kernels.has_gradient_buffer(job)
-    copies[master_weight_bytes(job)] += updated
-    copies[moment_bytes(job) / moments] += moments * updated
-    copies[4] += _copies_gradients(job) * updated
-    matrices = lasting_matrices(job, share)
-    return sum(
-        each * sum(n * overhead.rounding_mib(weights * (size / MIB)) for weights, n in matrices)
-        for size, each in copies.items()
-        if size and np.any(each)
-    )
+def separate_tensors(job: Job, share: Share) -> Iterator[tuple[Num, Num]]:
+    """The state that is not in a flat buffer: each size of tensor, and how many there are of it."""
+    training, copies = job.training, defaultdict(float)
+    if not (job.layout.use_distributed_optimizer and job.stack == "megatron-core"):
+        copies[job.element_bytes] += 1
+    if not kernels.has_gradient_buffer(job):
+        copies[job.element_bytes] += 1
+    optimized = optimized_parameters(job, share) / np.maximum(share.parameters, 1)
+    moments = [_BYTES[training.exp_avg_dtype], _BYTES[training.exp_avg_sq_dtype]]
+    for size in filter(None, [master_weight_bytes(job), 4 * _copies_gradients(job), *moments]):
+        copies[size] = copies[size] + optimized * (1 - offloaded_fraction(job))
+    for weights, count in lasting_matrices(job, share):
+        yield from ((weights * float(size), count * each) for size, each in copies.items())
 
 
 def _copies_gradients(job: Job) -> bool:

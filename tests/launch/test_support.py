@@ -48,6 +48,7 @@ def test_a_kernel_that_the_user_asked_for_is_never_swapped_on_a_gpu(installed):
     [
         ("--fp8-format hybrid", "--fp8-format"),
         ("--multi-latent-attention", "--multi-latent-attention"),
+        ("--recompute-granularity selective --recompute-modules mlp", "--disable-bias-linear"),
         ("--context-parallel-size 2", "--context-parallel-size"),
         ("--use-distributed-optimizer --use-precision-aware-optimizer", "--use-precision-aware"),
         ("--pipeline-model-parallel-size 2 --defer-embedding-wgrad-compute", "--defer-embedding"),

@@ -1,4 +1,4 @@
-"""The virtual GPU: against real GPUs, against the estimator, and as `plan check --trace` calls it."""
+"""The virtual GPU: against real GPUs and the estimator, and as `plan check --trace` calls it."""
 
 import json
 from dataclasses import replace

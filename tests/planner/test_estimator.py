@@ -8,7 +8,7 @@ from launch.worker.devices.allocator import CachingAllocator
 from planner import rules
 from planner.estimator import estimate, evaluate
 from planner.hardware import MIB
-from planner.memory import overhead
+from planner.memory import segments
 from planner.parameters import total_parameters
 from tests.support.jobs import cluster, job
 
@@ -177,13 +177,17 @@ def test_rounding_is_what_the_allocators_model_loses(mib):
     allocator = CachingAllocator()
     for _ in range(780):  # whole segments, however many share one
         allocator.allocate(int(mib * MIB))
-    assert overhead.rounding_mib(mib) == pytest.approx(allocator.reserved / MIB / 780 - mib)
+    tails = segments.tails([(mib * MIB, 780)])
+    assert tails.allocated == pytest.approx(allocator.allocated - 780 * mib * MIB)
+    assert tails.stranded == pytest.approx(allocator.reserved - allocator.allocated)
 
 
 def test_a_width_whose_matrices_fill_their_segments_loses_less():
     def lost(hidden):
         shape = f"--num-layers 32 --hidden-size {hidden} --num-attention-heads 8 --seq-length 64"
         stage = estimate(job(f"{shape} --bf16"), cluster(1)).fullest
-        return stage.parts_mib["fragmentation"] / stage.peak_allocated_mib
+        return (
+            stage.parts_mib.get("allocator rounding", 0) + stage.parts_mib["segment ends"]
+        ) / stage.peak_allocated_mib
 
     assert lost(2048) < 0.005 < 0.03 < lost(1280)

@@ -14,13 +14,10 @@ from dataclasses import dataclass
 
 from planner.hardware import MIB
 from planner.job import round_up
+from planner.memory.segments import LARGE_ROUNDING, MEDIUM_SEGMENT, MEDIUM_SIZE, SMALL_SIZE
 
 MIN_BLOCK = 512  # every size is rounded up to this
-SMALL_SIZE = 1 * MIB  # requests up to here come from the small pool
 SMALL_SEGMENT = 2 * MIB
-MEDIUM_SIZE = 10 * MIB  # larger requests below this share a segment
-MEDIUM_SEGMENT = 20 * MIB
-LARGE_ROUNDING = 2 * MIB  # the rest get a segment of their own size, rounded up to this
 
 Event = tuple[int, int]
 """An allocation's number and its bytes; 0 bytes frees it."""

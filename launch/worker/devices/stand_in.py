@@ -40,7 +40,7 @@ class StandIn:
         job, cluster = self.request.job, self.request.cluster
         with ExitStack() as undo:
             no_cuda.apply(undo, self.torch_device)
-            kernels.apply(undo, job, self.ledger)
+            kernels.apply(undo, self.ledger)
             if job.transformer_engine:
                 transformer_engine.apply(undo, job, cluster.device, self.ledger)
             workspace = int(workspace_mib(job, cluster) * MIB)

@@ -13,10 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from launch.support import APEX_KERNELS
 from launch.worker.devices.ledger import Ledger
 from launch.worker.patches import megatron, provide_module, replace, wrap
-from planner.job import Job
 
 COMPILED = {
     "activations": ["squared_relu"],
@@ -35,15 +33,12 @@ COMPILED = {
 """Functions that Megatron hands to `torch.compile`, which makes one kernel of each."""
 
 
-def apply(undo: ExitStack, job: Job, ledger: Ledger) -> None:
+def apply(undo: ExitStack, ledger: Ledger) -> None:
     _torch_kernels(undo, ledger)
     _compiled_functions(undo, ledger)
     _apex_softmax(undo, ledger)
     _apex_gradient_accumulation(undo)
     _checkpoints(undo, ledger)
-    if job.transformer_engine or any(getattr(job.training, name) for name in APEX_KERNELS):
-        # A job that uses either library also clips with its kernel, which makes no copy.
-        wrap(undo, megatron("optimizer.clip_grads"), "multi_tensor_scale_impl", fused(ledger))
 
 
 def fused(ledger: Ledger) -> Callable[..., Any]:

@@ -22,6 +22,11 @@ def applied() -> Iterator[None]:
         fused = partialmethod(torch.optim.AdamW.__init__, fused=True)
         replace(undo, torch.optim.AdamW, "__init__", fused)
 
+        # Megatron's substitute for their scaling kernel makes a copy of each tensor on the way.
+        for user in megatron("optimizer.clip_grads"), megatron("optimizer.optimizer"):
+            if user.multi_tensor_scale_impl is megatron("utils").local_multi_tensor_scale:
+                replace(undo, user, "multi_tensor_scale_impl", _scale_in_place)
+
         norm = megatron("transformer.torch_norm:WrappedTorchNorm")
         wrap(undo, norm, "__new__", _sequence_parallel_norm)
 
@@ -38,12 +43,21 @@ def applied() -> Iterator[None]:
         writer = megatron("dist_checkpointing.strategies.filesystem_async")
         replace(undo, writer, "_get_write_results_queue", queue.Queue)
 
+        # 0.21 asks if a layer is of the Engine's classes, which without it are no classes.
+        predicting = megatron("transformer.multi_token_prediction")
+        replace(undo, predicting, "is_inference_column_parallel_linear", lambda layer: False)
+
         undo.callback(_forget_logged_losses)
 
         distributed = megatron("optimizer.distrib_optimizer:DistributedOptimizer")
         wrap(undo, distributed, "sharded_state_dict", _with_adam_state)
         wrap(undo, distributed, "load_state_dict", _with_own_step_counts)
         yield
+
+
+def _scale_in_place(chunk: int, flag: Any, tensors: list[list[torch.Tensor]], scale: float) -> None:
+    for source, target in zip(*tensors, strict=True):
+        target.copy_(source).mul_(scale)
 
 
 def _forget_logged_losses() -> None:
