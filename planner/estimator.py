@@ -130,9 +130,8 @@ def _overheads_mib(job: Job, cluster: Cluster, stage: Num, line: Timeline) -> Te
 
 
 def _stages(job: Job, cluster: Cluster, line: Timeline, overheads: Tensors) -> tuple[Stage, ...]:
-    indices = np.arange(job.pp)
     totals = {name: line.lasting + total(tensors) for name, tensors in line.moments.items()}
-    layers = pipeline.layers_on(job, indices)
+    layers = pipeline.layers_on(job, np.arange(job.pp))
 
     def one(index: int) -> Stage:
         def at(value: Num, unit: float = 1) -> float:
@@ -158,7 +157,7 @@ def _stages(job: Job, cluster: Cluster, line: Timeline, overheads: Tensors) -> t
             moments_mib=moments,
         )
 
-    return tuple(map(one, indices))
+    return tuple(map(one, range(job.pp)))
 
 
 def _warnings(job: Job, cluster: Cluster) -> tuple[str, ...]:

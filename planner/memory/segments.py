@@ -33,7 +33,7 @@ def tails(tensors: Iterable[tuple[Num, Num]]) -> Tails:
     allocated = stranded = 0
     for size, count in tensors:
         large = size >= MEDIUM_SIZE
-        sharers = np.maximum(np.floor(MEDIUM_SEGMENT / np.maximum(size, 1)), 1)
+        sharers = np.where(large, 1, np.floor(MEDIUM_SEGMENT / np.maximum(size, 1)))
         segment = np.where(large, np.ceil(size / LARGE_ROUNDING) * LARGE_ROUNDING, MEDIUM_SEGMENT)
         tail = (segment - sharers * size) * (size > SMALL_SIZE)
         each, unsplit = tail / sharers, tail <= SMALL_SIZE

@@ -60,6 +60,7 @@ def test_bytes_a_parameter_at_rest(args, gpus, size):
     found = estimate(job(f"{args} --no-gradient-accumulation-fusion", gpus=gpus), cluster(gpus))
     (stage,) = found.stages
     state = stage.resident_mib - stage.parts_mib["library workspaces"]
+    state -= stage.parts_mib.get("allocator rounding", 0)
     assert state * MIB / stage.parameters == pytest.approx(size)
 
 

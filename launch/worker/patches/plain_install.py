@@ -75,7 +75,7 @@ def _sequence_parallel_norm(
     plain.sequence_parallel = False
     norm = make(cls, plain, *args, **kwargs)
     for parameter in norm.parameters():
-        parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+        parameter.sequence_parallel = config.sequence_parallel
     return norm
 
 

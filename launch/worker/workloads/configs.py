@@ -57,8 +57,8 @@ def carried(job: Job, types: dict[str, type]) -> dict[str, Any]:
     for name, kind in types.items():
         if (words := flags.carried_value(job, name)) is not None:
             try:
-                found[name.replace("-", "_")] = True if kind is bool else kind(*words[:1] or [None])
-            except (TypeError, ValueError):
+                found[name.replace("-", "_")] = True if kind is bool else kind(words[0])
+            except (IndexError, ValueError):
                 raise InputError(f"--{name} needs a number, not {' '.join(words)!r}.") from None
     return found
 
