@@ -47,9 +47,9 @@ class Compilation(Pass):
         return math.inf  # the ranks are long gone when the compiler is done
 
     def end(self) -> dict[str, Any] | None:
+        for rank in self.ranks:  # nothing was executed, so they prove nothing
+            self.trial.report_path(rank).unlink(missing_ok=True)
         if self._failed:  # the tool's exit status does not tell
             reason = f"{self._failed} of the job's graphs did not compile."
             return {"outcome": "crashed", "reason": reason}
-        for rank in self.ranks:
-            self.trial.report_path(rank).unlink(missing_ok=True)
         return None

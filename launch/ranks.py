@@ -79,7 +79,9 @@ def command(trial: TrialFolder, node: Node) -> list[str]:
     if request.device == "virtual":
         return worker
     if node.launcher == "mpirun":
-        return ["mpirun", "-n", str(request.job.gpus), *worker]
+        # Left alone, it counts cores as places for ranks, and pins each of two ranks to one.
+        placing = ["--oversubscribe", "--bind-to", "none"]
+        return ["mpirun", "-n", str(request.job.gpus), *placing, *worker]
     return [
         *python_module("torch.distributed.run"),
         f"--nnodes={node.count}",

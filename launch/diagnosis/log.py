@@ -57,15 +57,14 @@ def classify(message: str) -> Finding | None:
     return _first_cause([message.encode(errors="replace")])
 
 
-def scan(path: Path, start: int = 0) -> Finding | None:
-    """The first cause in the log, from byte `start` on; or failing that the best lesser sign."""
-    return _first_cause(_blocks(path, start)) if path.exists() else None
+def scan(path: Path) -> Finding | None:
+    """The first cause in the log, or failing that the best lesser sign."""
+    return _first_cause(_blocks(path)) if path.exists() else None
 
 
-def _blocks(path: Path, start: int) -> Iterator[bytes]:
+def _blocks(path: Path) -> Iterator[bytes]:
     """Whole lines, and each block begins with the end of the one before."""
     with path.open("rb") as file:
-        file.seek(start)
         before = b""
         while block := file.read(BLOCK):
             block = before + block + b"".join(file.readline(LONGEST_LINE) for _ in range(4))

@@ -157,6 +157,7 @@ SIGNS = (
         "Got a cached failed neff",
         weight=Weight.HINT,
     ),
+    _sign("crashed", "A program is missing", "command not found", weight=Weight.HINT),
     _sign(
         "timeout",
         "A rank waited in vain for another, which hung or died",

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property
 from typing import Any
 
 from launch.executors.scheduled import Unavailable
@@ -49,25 +49,37 @@ class Aws:
                 self._clients[service] = session.client(service, config=retries)
         return self._clients[service]
 
-    def log_lines(self, job_name: str) -> Iterator[str]:
-        """Each host's lines in turn."""
+    def log_streams(self, job_name: str) -> list[str]:
+        """One for each host."""
         logs = self.client("logs")
-        with translated():
-            try:
-                pages = logs.get_paginator("describe_log_streams").paginate(
-                    logGroupName=LOG_GROUP, logStreamNamePrefix=f"{job_name}/"
-                )
-                streams = [s["logStreamName"] for page in pages for s in page["logStreams"]]
-            except logs.exceptions.ResourceNotFoundException:  # no job has ever printed
+        with translated(), suppress(logs.exceptions.ResourceNotFoundException):
+            pages = logs.get_paginator("describe_log_streams").paginate(
+                logGroupName=LOG_GROUP, logStreamNamePrefix=f"{job_name}/"
+            )
+            return [stream["logStreamName"] for page in pages for stream in page["logStreams"]]
+        return []  # no job has ever printed
+
+    def log_lines(self, stream: str) -> Iterator[str]:
+        place = {"logGroupName": LOG_GROUP, "logStreamName": stream, "startFromHead": True}
+        while True:  # a page may be empty; the last one gives back the token that it was sent
+            with translated():
+                page = self.client("logs").get_log_events(**place)
+            yield from (event["message"] for event in page["events"])
+            if page["nextForwardToken"] == place.get("nextToken"):
                 return
-            for stream in streams:
-                place = {"logGroupName": LOG_GROUP, "logStreamName": stream, "startFromHead": True}
-                while True:  # a page may be empty; the last one gives back the token it was sent
-                    page = logs.get_log_events(**place)
-                    yield from (event["message"] for event in page["events"])
-                    if page["nextForwardToken"] == place.get("nextToken"):
-                        break
-                    place["nextToken"] = page["nextForwardToken"]
+            place["nextToken"] = page["nextForwardToken"]
+
+
+@cache
+def request_shape() -> Any | None:
+    """botocore's model of CreateTrainingJob, which needs no credentials. None without boto3."""
+    try:
+        from botocore.loaders import Loader
+        from botocore.model import ServiceModel
+    except ImportError:
+        return None
+    service = ServiceModel(Loader().load_service_model("sagemaker", "service-2"))
+    return service.operation_model("CreateTrainingJob").input_shape
 
 
 @contextmanager

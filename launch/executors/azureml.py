@@ -17,19 +17,18 @@ from launch.diagnosis import diagnose
 from launch.executors import bundle, command_job
 from launch.executors.base import State
 from launch.executors.config import AzureMLConfig
-from launch.executors.scheduled import MASK, ScheduledExecutor, Unavailable, new_name
+from launch.executors.scheduled import MASK, ScheduledExecutor, Unavailable
 from launch.folder import TrialFolder
-from launch.inputs import refuse_unknown_inputs
 from launch.trial import Ending, Request, Result
 from planner.errors import InputError
 
 RUNNING = ("Running", "Finalizing", "CancelRequested")
-ENDED = ("Completed", "Failed", "Canceled", "NotResponding")
+STUCK = ("NotResponding", "Paused")
+ENDED = ("Completed", "Failed", "Canceled", *STUCK)
 
 
 class AzureMLExecutor(ScheduledExecutor[AzureMLConfig]):
-    paid = True
-    default_slots = 1
+    place_keys = ("subscription", "resource_group", "workspace", "datastore")
 
     @cached_property
     def client(self) -> Any:
@@ -41,7 +40,8 @@ class AzureMLExecutor(ScheduledExecutor[AzureMLConfig]):
             raise InputError(
                 'Azure ML needs its SDK. In the goingbig checkout, run `pip install ".[azure]"`.'
             ) from None
-        logging.getLogger("azure").setLevel(logging.ERROR)  # or it lists every failed sign-in
+        for name in ("azure", "azure.ai.ml"):  # or they list every failed sign-in and download
+            logging.getLogger(name).setLevel(logging.ERROR)
         config = self.config
         return MLClient(
             DefaultAzureCredential(),
@@ -52,18 +52,16 @@ class AzureMLExecutor(ScheduledExecutor[AzureMLConfig]):
             show_progress=False,
         )
 
-    def check(self, request: Request) -> None:
-        refuse_unknown_inputs(request, self.config.inputs)
+    def _check_access(self) -> None:
         client = self.client
         with suppress(Unavailable), _translated():
             client.compute.get(self.config.compute.removeprefix("azureml:"))
 
-    def describe(self, trial: TrialFolder) -> str:
+    def _describe(self, trial: TrialFolder, name: str) -> str:
         request, hidden = trial.request(), dict.fromkeys(self.config.env, MASK)
-        refuse_unknown_inputs(request, self.config.inputs)
         script = command_job.script(self.config, request).splitlines()
         comments = [f"{command_job.CODE}/{bundle.START}:", *(f"  {line}" for line in script)]
-        job = self._yaml(request, new_name(trial), hidden)
+        job = self._yaml(request, name, hidden)
         return job + "".join(f"# {line}\n" for line in comments)
 
     def _yaml(self, request: Request, name: str, variables: dict[str, str]) -> str:
@@ -73,7 +71,6 @@ class AzureMLExecutor(ScheduledExecutor[AzureMLConfig]):
 
     def _create(self, trial: TrialFolder, name: str) -> None:
         request, jobs = trial.request(), self.client.jobs
-        refuse_unknown_inputs(request, self.config.inputs)
         from azure.ai.ml import load_job
 
         with tempfile.TemporaryDirectory() as folder, _translated():
@@ -103,19 +100,26 @@ class AzureMLExecutor(ScheduledExecutor[AzureMLConfig]):
             return Ending(outcome="infrastructure", reason="Azure ML never got the job.")
         if job.status not in ENDED:
             return "running" if job.status in RUNNING else "queued"
-        if job.status == "NotResponding":
+        # The job does not say how long it held its nodes, so that is known only if we watched.
+        seconds = self._seconds_so_far(trial) if name in self._seen_running else 0.0
+        reason = f"Azure ML says: {job.status}. See {job.studio_url}"
+        if job.status in STUCK:
             self._stop(trial, name)
-            return Ending(outcome="infrastructure", reason="Its nodes stopped responding.")
+            return Ending(outcome="infrastructure", reason=reason, seconds=seconds)
         if job.status == "Canceled":
             reason = "Azure ML cancelled it, at a user's request or at the job's time limit."
-            return Ending(outcome="cancelled", reason=reason)
-        return Ending(reason=f"Azure ML says: {job.status}. See {job.studio_url}")
+            return Ending(outcome="cancelled", reason=reason, seconds=seconds)
+        return Ending(reason=reason, seconds=seconds)
 
     def _stop(self, trial: TrialFolder, name: str) -> None:
         job = self._ask(name)
-        if job and job.status not in ("Completed", "Failed", "Canceled"):
-            with _translated():
-                self.client.jobs.begin_cancel(name)
+        if job and (job.status in STUCK or job.status not in (*ENDED, "CancelRequested")):
+            try:
+                with _translated():
+                    self.client.jobs.begin_cancel(name, polling=False)
+            except InputError:
+                if (job := self._ask(name)) and job.status not in ENDED:
+                    raise  # otherwise it has just ended by itself
 
     def _result(self, trial: TrialFolder, name: str) -> Result:
         """The SDK downloads nothing of a job that has not ended."""

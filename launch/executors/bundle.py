@@ -69,7 +69,9 @@ def requirements(request: Request) -> list[str]:
     return [*needed, "megatron-core>=0.16.1", "einops", *["h5py"] * (request.workload == "bert")]
 
 
-def start_script(config: CloudConfig, instance: str | None, packages: list[str]) -> str:
+def start_script(
+    config: CloudConfig, instance: str | None, packages: list[str], *first: str
+) -> str:
     """What a cloud's job runs on each host. Its arguments go on to `launch.remote`."""
     python = shlex.quote(config.python or "python3")
     packages = packages if config.requirements is None else config.requirements
@@ -80,6 +82,7 @@ def start_script(config: CloudConfig, instance: str | None, packages: list[str])
         "set -e",
         "exec 2>&1",
         'code=$(cd "$(dirname "$0")" && pwd)',
+        *first,
         *preparation(config, instance),
         f"{python} -c {is_new} || {{ echo {shlex.quote(too_old)}; exit 1; }}",
         *[f"{python} -m pip install --quiet {shlex.join(packages)}"] * bool(packages),

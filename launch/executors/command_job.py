@@ -11,6 +11,7 @@ from launch.executors.config import AzureMLConfig
 from launch.trial import Request
 
 CODE = "code"
+OUTPUTS = ("results", "checkpoint")
 
 
 def output_uri(config: AzureMLConfig, name: str, output: str) -> str:
@@ -26,8 +27,8 @@ def specification(
 ) -> dict[str, Any]:
     """Azure starts one process on each node, and that one starts and watches the node's ranks."""
     words = [f"bash {bundle.START}"]
-    words += [f"--{output} '${{{{outputs.{output}}}}}'" for output in ("results", "checkpoint")]
-    words += [f"--input {key} '${{{{inputs.{key}}}}}'" for key in config.inputs]
+    words += [f"--{key} {_bound('outputs', key)}" for key in OUTPUTS]
+    words += [f"--input {key} {_bound('inputs', key)}" for key in config.inputs]
     return {
         "type": "command",
         "name": name,
@@ -46,12 +47,17 @@ def specification(
         },
         "outputs": {
             key: {"type": "uri_folder", "mode": "rw_mount", "path": output_uri(config, name, key)}
-            for key in ("results", "checkpoint")
+            for key in OUTPUTS
         },
         "resources": {"instance_count": ranks.node_count(request), "shm_size": config.shm_size},
         "distribution": {"type": config.distribution, "process_count_per_instance": 1},
         "limits": {"timeout": time_limit_s},
     }
+
+
+def _bound(kind: str, key: str) -> str:
+    """Double quotes hold whether Azure puts a path there, or a variable that has the path."""
+    return '"${{' + f"{kind}.{key}" + '}}"'
 
 
 def _registered(name: str) -> str:

@@ -17,6 +17,13 @@ from pydantic import (
 
 from launch.ranks import Launcher
 
+OUR_DIRECTIVES = {
+    r"--time(?![\w-])|-t": "use the executor's `time-limit`",
+    r"--nodes|-N|--ntasks|-n": "the budget sets the nodes, and each has one task",
+    r"--job-name|-J|--output|-o|--error|-e|--chdir|-D": "a job is found by its name and its log",
+    r"--array|-a|--wait(?![\w-])|-W|--clusters|-M": "a trial is one job, on the default cluster",
+}
+
 
 def _like(pattern: str, expected: str) -> AfterValidator:
     def check(text: str) -> str:
@@ -25,6 +32,13 @@ def _like(pattern: str, expected: str) -> AfterValidator:
         return text
 
     return AfterValidator(check)
+
+
+def _is_not_ours(directive: str) -> str:
+    for option, instead in OUR_DIRECTIVES.items():
+        if re.search(rf"(?:^|\s)(?:{option})", directive):
+            raise ValueError(f"{directive} cannot be given: {instead}")
+    return directive
 
 
 def _as_list(value: Any) -> Any:
@@ -39,8 +53,10 @@ Line = Annotated[str, _like(r"[^\n\r\0]+", "one line of text")]
 Lines = Annotated[list[Line], BeforeValidator(_as_list)]
 VariableName = Annotated[str, _like(r"[A-Za-z_]\w*", "the name of an environment variable")]
 InputName = Annotated[str, _like(r"[A-Za-z]\w{0,63}", "a name of letters, digits and underscores")]
-S3Uri = Annotated[str, _like(r"s3://[^/\s]+(/[^\n\r\0]*)?", "a URI such as s3://bucket/folder")]
-Directive = Annotated[str, _like(r"-[^\n\r\0]+", "an option of sbatch, such as --mem=0")]
+S3Uri = Annotated[str, _like(r"s3://[\w.-]+(/[^\n\r\0?#]*)?", "a URI such as s3://bucket/folder")]
+Directive = Annotated[
+    str, _like(r"-[^\n\r\0]+", "an option of sbatch, such as --mem=0"), AfterValidator(_is_not_ours)
+]
 Duration = Annotated[
     str, _like(r"(\d+-)?\d+:\d\d:\d\d|\d+[mhd]", "a time such as 1:30:00, 2-00:00:00, 90m or 2h")
 ]
@@ -90,6 +106,7 @@ class SlurmConfig(ScheduledConfig):
     )
     container_mounts: Lines = []
     file_lag_seconds: Annotated[float, Field(ge=0, le=3600)] = 60  # NFS's default for folders
+    paid: bool = False  # as on a cloud's cluster, or a charged allocation
 
 
 class CloudConfig(ScheduledConfig):
@@ -107,7 +124,7 @@ class SageMakerConfig(CloudConfig):
     volume_gb: PositiveInt = 200
     checkpoints: S3Uri | None = None
     compile_cache: S3Uri | None = None
-    input_mode: Literal["File", "FastFile"] = "File"
+    input_mode: Annotated[Literal["file", "fastfile"], BeforeValidator(_lower)] = "file"
     subnets: Lines = []
     security_groups: Lines = []
     tags: dict[str, str] = {}

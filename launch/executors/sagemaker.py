@@ -5,29 +5,23 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from launch import ranks
 from launch.diagnosis import diagnose
 from launch.executors import bundle
-from launch.executors.aws import Aws, translated
+from launch.executors.aws import Aws, request_shape, translated
 from launch.executors.base import State
 from launch.executors.config import SageMakerConfig
-from launch.executors.scheduled import (
-    MASK,
-    START_S,
-    ScheduledExecutor,
-    Unavailable,
-    job_name,
-    new_name,
-)
+from launch.executors.scheduled import MASK, START_S, ScheduledExecutor, Ticket, Unavailable
 from launch.executors.training_job import TrainingJob, broken_limits
 from launch.folder import TrialFolder
-from launch.inputs import refuse_unknown_inputs
 from launch.remote.stores import S3Store, fetch
 from launch.trial import Ending, Outcome, Request, Result
 from planner.errors import InputError
 
+LONGEST_NAME = "goingbig-00000000-0123456789ab"
 RUNNING = ("Training", "Uploading", "Stopping", "Restarting")
 FAILURES: dict[str, Outcome] = {
     "CapacityError": "infrastructure",
@@ -37,48 +31,52 @@ FAILURES: dict[str, Outcome] = {
 
 
 class SageMakerExecutor(ScheduledExecutor[SageMakerConfig]):
-    paid = True
-    default_slots = 1
+    place_keys = ("region", "s3", "checkpoints")
 
     def __init__(self, config: SageMakerConfig) -> None:
         super().__init__(config)
         self._aws = Aws(config.region)
         self._fetched: dict[str, str] = {}
 
-    def check(self, request: Request) -> None:
-        refuse_unknown_inputs(request, self.config.inputs)
-        model = self._aws.client("sagemaker").meta.service_model
-        shape = model.operation_model("CreateTrainingJob").input_shape
-        for job in self._jobs(request, "goingbig-0000-0123456789ab"):
-            parameters = job.parameters(self._time_limit_s(request), self.config.env)
-            if problem := next(broken_limits(shape, parameters), None):
-                raise InputError(f"SageMaker would refuse the job. {problem}")
-
     def instance_hours(self, request: Request) -> float:
         """A compile job's time comes off the training job's, but each has its own start."""
         starts_s = START_S * (len(self._jobs(request, "")) - 1)
         return super().instance_hours(request) + ranks.node_count(request) * starts_s / 3600
 
-    def describe(self, trial: TrialFolder) -> str:
+    def logs(self, trial: TrialFolder) -> Iterator[str]:
+        if ticket := Ticket.of(trial):
+            for job in self._jobs(trial.request(), ticket.name):
+                for stream in self._aws.log_streams(job.name):
+                    yield from takewhile(_is_before_the_farewell, self._aws.log_lines(stream))
+
+    def discard(self, trial: TrialFolder) -> bool:
+        ticket = Ticket.of(trial)
+        if ticket is None or ticket.place != self._place:
+            return False
+        with suppress(InputError), translated():
+            self._store(self._jobs(trial.request(), ticket.name)[-1].checkpoint).delete_all()
+            return True
+        return False
+
+    def _check_request(self, request: Request) -> None:
+        super()._check_request(request)
+        for job in self._jobs(request, LONGEST_NAME):
+            job.check_instance()
+            parameters = job.parameters(self._time_limit_s(request), self.config.env)
+            if (shape := request_shape()) and (
+                problem := next(broken_limits(shape, parameters), "")
+            ):
+                raise InputError(f"SageMaker would refuse the job. {problem}")
+
+    def _check_access(self) -> None:
+        self._aws.client("sagemaker")
+
+    def _describe(self, trial: TrialFolder, name: str) -> str:
         request, hidden = trial.request(), dict.fromkeys(self.config.env, MASK)
-        refuse_unknown_inputs(request, self.config.inputs)
-        jobs = self._jobs(request, new_name(trial))
+        jobs = self._jobs(request, name)
         requests = [job.parameters(self._time_limit_s(request), hidden) for job in jobs]
         script = f"# {bundle.START}, in code.tar.gz\n{jobs[0].script()}"
         return "\n".join([*(json.dumps(each, indent=2) for each in requests), script])
-
-    def logs(self, trial: TrialFolder) -> Iterator[str]:
-        if name := job_name(trial):
-            for job in self._jobs(trial.request(), name):
-                yield from self._aws.log_lines(job.name)
-
-    def discard(self, trial: TrialFolder) -> bool:
-        if not (name := job_name(trial)):
-            return False
-        with suppress(Unavailable, InputError), translated():
-            self._store(self._jobs(trial.request(), name)[-1].checkpoint).delete_all()
-            return True
-        return False
 
     def _jobs(self, request: Request, name: str) -> list[TrainingJob]:
         training = TrainingJob(self.config, request, name)
@@ -91,7 +89,6 @@ class SageMakerExecutor(ScheduledExecutor[SageMakerConfig]):
 
     def _create(self, trial: TrialFolder, name: str) -> None:
         request = trial.request()
-        self.check(request)
         first = self._jobs(request, name)[0]
         code = bundle.archive(bundle.cloud_files(request, first.script()))
         with translated():
@@ -157,16 +154,18 @@ class SageMakerExecutor(ScheduledExecutor[SageMakerConfig]):
                     raise  # otherwise it has just ended by itself
 
     def _result(self, trial: TrialFolder, name: str) -> Result:
-        *compilation, training = self._jobs(trial.request(), name)
-        stopped_early = compilation and self._ask(training) is None
+        jobs = self._jobs(trial.request(), name)
+        last = next((job for job in reversed(jobs) if self._ask(job)), None)
+        if last is None:  # it was refused, perhaps for the very bucket that we would read
+            return diagnose(trial)
         for folder in ("ranks/", "nodes/"):
-            self._fetch(trial, compilation[0] if stopped_early else training, folder)
+            self._fetch(trial, last, folder)
         with trial.log.open("w", encoding="utf-8", errors="replace") as log:
             log.writelines(f"{line}\n" for line in self.logs(trial))
         result = diagnose(trial)
         if result.outcome != "passed":
             self.discard(trial)
-        return result.model_copy(update={"checkpoint": result.checkpoint and training.checkpoint})
+        return result.model_copy(update={"checkpoint": result.checkpoint and last.checkpoint})
 
     def _fetch(self, trial: TrialFolder, job: TrainingJob, folder: str) -> None:
         store = self._store(job.results)
@@ -175,6 +174,11 @@ class SageMakerExecutor(ScheduledExecutor[SageMakerConfig]):
                 if self._fetched.get(f"{job.results}/{key}") != version:
                     fetch(store, key, trial.path)
                     self._fetched[f"{job.results}/{key}"] = version
+
+
+def _is_before_the_farewell(line: str) -> bool:
+    """The toolkit's last lines only repeat the exit status, and would hide the program's own."""
+    return not ("sagemaker-training-toolkit" in line and "Waiting for the process to" in line)
 
 
 def _is_missing(error: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import shlex
 import sys
@@ -38,7 +39,6 @@ def folder_line(trial: TrialFolder) -> str:
 
 
 def script(config: SlurmConfig, trial: TrialFolder, name: str, time_limit_s: int) -> str:
-    """It is submitted from the trial's folder, so Slurm never has to parse that path."""
     request, folder = trial.request(), trial.path.resolve()
     nodes, cpus = ranks.node_count(request), _cpus(config, request)
     python = config.python or ("python3" if config.container else sys.executable)
@@ -47,7 +47,7 @@ def script(config: SlurmConfig, trial: TrialFolder, name: str, time_limit_s: int
     patience = math.ceil(config.file_lag_seconds) + 5
     lines = [
         "#!/bin/bash",
-        *(f"#SBATCH {option}" for option in _options(config, request, name, time_limit_s)),
+        *(f"#SBATCH {option}" for option in _options(config, trial, name, time_limit_s)),
         "",
         folder_line(trial).strip(),
         f'code="$trial/{code_folder(trial, name).name}"',
@@ -60,7 +60,8 @@ def script(config: SlurmConfig, trial: TrialFolder, name: str, time_limit_s: int
         "",
         """master=$(scontrol -o show node "$SLURMD_NODENAME" | grep -o 'NodeAddr=[^ ]*')""",
         "port=$((20000 + SLURM_JOB_ID % 5000 * 2))",
-        "while (: < /dev/tcp/127.0.0.1/$port) 2> /dev/null; do port=$((port + 2)); done",
+        """taken() { grep -qs "$(printf ':%04X ' "$1")" /proc/net/tcp /proc/net/tcp6; }""",
+        "while taken $port || taken $((port + 1)); do port=$((port + 2)); done",
         "",
         "# A shared file system may take a while to show new files on every node.",
         f"{every_node} \\",
@@ -73,6 +74,23 @@ def script(config: SlurmConfig, trial: TrialFolder, name: str, time_limit_s: int
     return "\n".join(lines) + "\n"
 
 
+def environment(config: SlurmConfig) -> dict[str, str]:
+    """For sbatch, which hands it on to the job. That keeps the values of `env` out of any file.
+
+    A sweep that itself runs in a job must not pass on that job's shape, and an `SBATCH_` variable
+    would win over the script's directive.
+    """
+    kept = {"SLURM_CONF", "SLURM_CONF_SERVER", "SBATCH_CONSTRAINT", "SBATCH_RESERVATION"}
+    unset = (key for key in ("partition", "account", "qos") if not getattr(config, key))
+    kept |= {f"SBATCH_{key.upper()}" for key in unset}
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name in kept or not name.startswith(("SLURM_", "SBATCH_"))
+    }
+    return inherited | config.env
+
+
 def _cpus(config: SlurmConfig, request: Request) -> int:
     if request.device == "virtual":
         return 1
@@ -80,8 +98,9 @@ def _cpus(config: SlurmConfig, request: Request) -> int:
     return each * request.job.gpus // ranks.node_count(request)
 
 
-def _options(config: SlurmConfig, request: Request, name: str, time_limit_s: int) -> list[str]:
-    """The user's directives win over ours, except for the three by which we find the job."""
+def _options(config: SlurmConfig, trial: TrialFolder, name: str, time_limit_s: int) -> list[str]:
+    """The user's directives come last, so they win."""
+    request = trial.request()
     nodes = ranks.node_count(request)
     gres = ":".join(filter(None, ["gpu", config.gpu_type, str(request.job.gpus // nodes)]))
     own_gpus = any(re.match(r"--gpus|-G", directive) for directive in config.directives)
@@ -94,22 +113,30 @@ def _options(config: SlurmConfig, request: Request, name: str, time_limit_s: int
         "partition": config.partition,
         "account": config.account,
         "qos": config.qos,
+        "job-name": name,
+        "output": _file_pattern(trial.log.resolve()),
+        "open-mode": "append",
     }
     return [
         *(f"--{key}={_quoted(str(value))}" for key, value in values.items() if value is not None),
         *["--exclusive"] * (request.device == "neuron"),  # Slurm does not count NeuronCores
         "--no-requeue",
         *config.directives,
-        f"--job-name={name}",
-        "--output=output.log",
-        "--open-mode=append",
     ]
+
+
+def _file_pattern(path: Path) -> str:
+    """Slurm replaces `%j` and the like, unless there is a backslash, which is its escape."""
+    text = str(path)
+    if re.search(r"[\n\r]", text):
+        raise InputError(f"Slurm cannot write to {text!r}. Choose another folder with --out.")
+    return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
 
 
 def _quoted(value: str) -> str:
     """For sbatch's own parser, which expands nothing, and takes a backslash as an escape."""
     escaped = re.sub(r'(["\\])', r"\\\1", value)
-    return value if re.fullmatch(r"[\w.,:+-]+", value) else f'"{escaped}"'
+    return value if re.fullmatch(r"[\w./,:+-]+", value) else f'"{escaped}"'
 
 
 def _container(config: SlurmConfig, request: Request, folder: Path) -> list[str]:

@@ -6,10 +6,12 @@ sweep dies, the next one can ask for the job by that name.
 
 from __future__ import annotations
 
+import re
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 from launch import ranks
@@ -17,13 +19,18 @@ from launch.diagnosis import diagnose, log
 from launch.executors.base import State
 from launch.executors.config import ScheduledConfig
 from launch.folder import TrialFolder, write_atomically
+from launch.inputs import refuse_unknown_inputs
 from launch.trial import Ending, Request, Result, Stored
 from planner.errors import InputError
 
 START_S = 900  # beyond a trial's own limit: to pull an image, install, and copy data
+TRIES = 5  # a poll apart, of what cannot be left to the next poll
 MASK = "[hidden]"
 
+_SPANS_NODES = re.compile(r"(?<![\w.-])(mpirun|mpiexec|srun)\s")
+
 ConfigT = TypeVar("ConfigT", bound=ScheduledConfig)
+T = TypeVar("T")
 
 
 class Unavailable(InputError):
@@ -35,7 +42,19 @@ class Unavailable(InputError):
 
 
 class Ticket(Stored):
+    """How to find a trial's job again."""
+
     name: str
+    place: dict[str, str | None]  # the executor's settings that say where the job is
+    running_since: float | None = None  # seconds since the epoch
+
+    @classmethod
+    def of(cls, trial: TrialFolder) -> Ticket | None:
+        path = trial.path / "job.json"
+        return cls.model_validate_json(path.read_bytes()) if path.exists() else None
+
+    def write(self, trial: TrialFolder) -> None:
+        write_atomically(trial.path / "job.json", self.model_dump_json())
 
 
 def new_name(trial: TrialFolder) -> str:
@@ -43,19 +62,20 @@ def new_name(trial: TrialFolder) -> str:
     return "-".join(["goingbig", *[number] * number.isdecimal(), uuid.uuid4().hex[:12]])
 
 
-def job_name(trial: TrialFolder) -> str | None:
-    path = trial.path / "job.json"
-    return Ticket.model_validate_json(path.read_bytes()).name if path.exists() else None
-
-
 class ScheduledExecutor(ABC, Generic[ConfigT]):
-    paid: bool
-    default_slots: int
+    paid = True
+    default_slots = 1
+    place_keys: tuple[str, ...] = ()
 
     def __init__(self, config: ConfigT) -> None:
         self.config = config
         self.poll_seconds = config.poll_seconds
-        self._running_since: dict[str, float] = {}
+        self._place = {key: getattr(config, key) for key in self.place_keys}
+        self._seen_running: set[str] = set()  # by this process
+
+    def check(self, request: Request) -> None:
+        self._check_request(request)
+        self._check_access()
 
     def slots(self, request: Request) -> int:
         return self.config.max_jobs or self.default_slots
@@ -63,33 +83,49 @@ class ScheduledExecutor(ABC, Generic[ConfigT]):
     def instance_hours(self, request: Request) -> float:
         return ranks.node_count(request) * self._time_limit_s(request) / 3600
 
+    def describe(self, trial: TrialFolder) -> str:
+        self._check_request(trial.request())
+        return self._describe(trial, new_name(trial))
+
     def submit(self, trial: TrialFolder) -> None:
-        if (earlier := job_name(trial)) and not trial.closing():
-            self._stop(trial, earlier)
+        self._check_request(trial.request())
+        if Ticket.of(trial):
+            self.cancel(trial)
         (trial.path / "job.json").unlink(missing_ok=True)
         trial.clear()
-        name = new_name(trial)
-        write_atomically(trial.path / "job.json", Ticket(name=name).model_dump_json())
-        self._submit_as(trial, name)
+        ticket = Ticket(name=new_name(trial), place=self._place)
+        ticket.write(trial)
+        self._submit_as(trial, ticket.name)
 
     def reattach(self, trial: TrialFolder) -> bool:
-        name = job_name(trial)
-        return name is not None and (trial.closing() is not None or self._adopt(trial, name))
+        ticket = Ticket.of(trial)
+        if ticket is None or trial.closing():
+            return ticket is not None
+        for key, was in ticket.place.items():
+            if was != self._place.get(key):
+                raise InputError(
+                    f"The job {ticket.name} may still be running, and was submitted with the "
+                    f"executor's `{key.replace('_', '-')}` {'at ' + was if was else 'not set'}. "
+                    "Undo that change until the job has ended."
+                )
+        return self._patiently(lambda: self._adopt(trial, ticket.name))
 
     def poll(self, trial: TrialFolder) -> State:
-        name = job_name(trial)
-        if name is None or trial.closing():
+        ticket = Ticket.of(trial)
+        if ticket is None or trial.closing():
             return "ended"
         try:
-            found = self._look(trial, name)
+            found = self._look(trial, ticket.name)
         except Unavailable:  # the job does not depend on us, and has its own time limit
-            return "running" if name in self._running_since else "queued"
+            return "running" if ticket.running_since else "queued"
+        if isinstance(found, Ending):
+            trial.write_closing(found)
+            return "ended"
         if found == "running":
-            self._running_since.setdefault(name, time.monotonic())
-        if not isinstance(found, Ending):
-            return found
-        trial.write_closing(found)
-        return "ended"
+            self._seen_running.add(ticket.name)
+            if not ticket.running_since:
+                ticket.model_copy(update={"running_since": time.time()}).write(trial)
+        return found
 
     def logs(self, trial: TrialFolder) -> Iterator[str]:
         return log.lines(trial.log)
@@ -97,20 +133,41 @@ class ScheduledExecutor(ABC, Generic[ConfigT]):
     def cancel(self, trial: TrialFolder) -> None:
         if trial.closing():
             return
-        if name := job_name(trial):
-            self._stop(trial, name)
-        seconds = time.monotonic() - self._running_since.get(name or "", time.monotonic())
-        reason = "It was cancelled."
-        trial.write_closing(Ending(outcome="cancelled", reason=reason, seconds=max(seconds, 0)))
+        if ticket := Ticket.of(trial):
+            try:
+                self._patiently(lambda: self._stop(trial, ticket.name))
+            except InputError as error:
+                raise InputError(
+                    f"{error} So the job {ticket.name} was not cancelled, and may run to its "
+                    "time limit. The same command takes it over again."
+                ) from None
+        seconds = self._seconds_so_far(trial)
+        trial.write_closing(
+            Ending(outcome="cancelled", reason="It was cancelled.", seconds=seconds)
+        )
 
     def collect(self, trial: TrialFolder) -> Result:
-        name = job_name(trial)
-        result = self._result(trial, name) if name else diagnose(trial)
+        ticket = Ticket.of(trial)
+        if ticket is None:
+            result = diagnose(trial)
+        else:
+            result = self._patiently(lambda: self._result(trial, ticket.name))
         trial.write_result(result)
         return result
 
     def discard(self, trial: TrialFolder) -> bool:
         return False
+
+    def _check_request(self, request: Request) -> None:
+        """Refuse what needs no word from the scheduler."""
+        refuse_unknown_inputs(request, getattr(self.config, "inputs", ()))
+        nodes = ranks.node_count(request)
+        if nodes > 1 and (found := _SPANS_NODES.search(request.options.get("command", ""))):
+            raise InputError(
+                f"The command is run once on each of the {nodes} nodes, so its {found[1]} would "
+                f"start every rank {nodes} times. Use `torchrun --nproc-per-node {{gpus}}`, "
+                "which is told the other nodes."
+            )
 
     def _submit_as(self, trial: TrialFolder, name: str) -> None:
         try:
@@ -119,12 +176,34 @@ class ScheduledExecutor(ABC, Generic[ConfigT]):
             if refusal.answered:  # otherwise the next poll will tell whether the job got through
                 trial.write_closing(Ending(outcome="infrastructure", reason=str(refusal)))
 
+    def _patiently(self, call: Callable[[], T]) -> T:
+        for _ in range(TRIES - 1):
+            with suppress(Unavailable):
+                return call()
+            time.sleep(self.poll_seconds)
+        return call()
+
     def _time_limit_s(self, request: Request) -> int:
         return round(request.timeout_s) + START_S
 
+    def _seconds_so_far(self, trial: TrialFolder) -> float:
+        """Since the job was first seen to run."""
+        ticket = Ticket.of(trial)
+        if ticket is None or ticket.running_since is None:
+            return 0.0
+        return min(max(time.time() - ticket.running_since, 0), self._time_limit_s(trial.request()))
+
+    @abstractmethod
+    def _check_access(self) -> None:
+        """Refuse if the scheduler's tools, or credentials for it, are missing."""
+
+    @abstractmethod
+    def _describe(self, trial: TrialFolder, name: str) -> str:
+        """What `_create` would send."""
+
     @abstractmethod
     def _create(self, trial: TrialFolder, name: str) -> None:
-        """Submit the job. Like the others, this may raise `Unavailable`."""
+        """Submit the job. Like those below, this may raise `Unavailable`."""
 
     @abstractmethod
     def _adopt(self, trial: TrialFolder, name: str) -> bool:

@@ -18,18 +18,17 @@ from launch.diagnosis import diagnose
 from launch.executors import bundle, sbatch
 from launch.executors.base import State
 from launch.executors.config import SlurmConfig
-from launch.executors.scheduled import ScheduledExecutor, Unavailable, new_name
+from launch.executors.scheduled import ScheduledExecutor, Unavailable
 from launch.folder import TrialFolder, write_atomically
-from launch.inputs import refuse_unknown_inputs
 from launch.trial import Ending, Outcome, Request, Result
 from planner.errors import InputError
 
 ANSWER_S = 120  # for one of Slurm's commands
 LEAVE_S = 60  # for a cancelled job to leave its nodes
 
-ENDED: dict[str, tuple[Outcome | None, str]] = {
-    "COMPLETED": (None, ""),
-    "FAILED": (None, "Slurm says that it failed."),
+ENDED: dict[str, tuple[Outcome, str] | None] = {
+    "COMPLETED": None,  # of these two, the trial's own files tell
+    "FAILED": None,
     "TIMEOUT": ("timeout", "Slurm ended it at the job's time limit."),
     "OUT_OF_MEMORY": ("host-oom", "It took more host memory than Slurm gave it; see --mem."),
     "CANCELLED": ("cancelled", "It was cancelled in Slurm."),
@@ -53,29 +52,24 @@ class Row:
 
 
 class SlurmExecutor(ScheduledExecutor[SlurmConfig]):
-    paid = False
     default_slots = 4
 
     def __init__(self, config: SlurmConfig) -> None:
         super().__init__(config)
+        self.paid = config.paid
         self._names: set[str] = set()
         self._queue: dict[str, Row] | None = None  # None while the controller does not answer
         self._asked_at = -float("inf")
-        self._left: dict[str, tuple[Row | None, float]] = {}  # how each left the queue, and when
+        self._left_at: dict[str, float] = {}  # when each job was first missed in the queue
 
-    def check(self, request: Request) -> None:
-        refuse_unknown_inputs(request, ())
-        ranks.node_count(request)
+    def _check_access(self) -> None:
         if not shutil.which("sbatch"):
             raise InputError(
                 "sbatch is not on the PATH. Run the sweep on a login node of the cluster, "
                 "or change `executor`."
             )
 
-    def describe(self, trial: TrialFolder) -> str:
-        return self._script(trial, new_name(trial))
-
-    def _script(self, trial: TrialFolder, name: str) -> str:
+    def _describe(self, trial: TrialFolder, name: str) -> str:
         return sbatch.script(self.config, trial, name, self._time_limit_s(trial.request()))
 
     def _time_limit_s(self, request: Request) -> int:
@@ -83,28 +77,25 @@ class SlurmExecutor(ScheduledExecutor[SlurmConfig]):
         return max(sbatch.seconds(limit), 60) if limit else super()._time_limit_s(request)
 
     def _create(self, trial: TrialFolder, name: str) -> None:
-        self.check(trial.request())
         (trial.path / "exit-code").unlink(missing_ok=True)
-        write_atomically(trial.path / "job.sbatch", self._script(trial, name))
+        write_atomically(trial.path / "job.sbatch", self._describe(trial, name))
         bundle.unpack(bundle.code(), trial.path / ".code")
         (trial.path / ".code").rename(sbatch.code_folder(trial, name))
-        # `env` travels in sbatch's environment, which keeps its values out of the folder.
-        inherited = {k: v for k, v in os.environ.items() if not _is_of_an_allocation(k)}
         with _submitting(trial) as lock:
             answer = _run(
-                *("sbatch", "--parsable", f"--job-name={name}", "job.sbatch"),
+                *("sbatch", "--parsable", "job.sbatch"),
                 cwd=trial.path,
-                env=inherited | self.config.env,
+                env=sbatch.environment(self.config),
                 pass_fds=[lock.fileno()],
                 start_new_session=True,  # Ctrl-C must not leave it unknown whether it got through
             )
         self._watch(name)
-        complaint = " ".join(answer.stderr.replace("sbatch: error: ", "").split())
+        complaint = _complaint(answer)
         if answer.returncode and (_NO_ANSWER.search(complaint) or _PASSING.search(complaint)):
-            raise Unavailable(f"sbatch said: {complaint}", not _NO_ANSWER.search(complaint))
+            raise Unavailable(f"sbatch said: {complaint}.", not _NO_ANSWER.search(complaint))
         if answer.returncode:
             raise InputError(
-                f"sbatch refused the job: {complaint.rstrip('.')}. Check the executor's "
+                f"sbatch refused the job: {complaint}. Check the executor's "
                 f"settings and the budget; the script is {trial.path / 'job.sbatch'}."
             )
 
@@ -120,49 +111,42 @@ class SlurmExecutor(ScheduledExecutor[SlurmConfig]):
         return trial.log.exists() or _accounted(name) is not None
 
     def _look(self, trial: TrialFolder, name: str) -> State | Ending:
-        if name not in self._left:
-            if name not in self._names:
-                self._watch(name)
-            queue = self._rows()
-            if queue is None:
-                raise Unavailable("Slurm's controller does not answer.")
-            row = queue.get(name)
-            if row and row.state == "PENDING" and _HOPELESS.match(row.reason):
-                self._stop(trial, name)
-                raise InputError(
-                    f"Slurm will never start the job: {row.reason}. Choose another partition, "
-                    "account or qos, a shorter time-limit, or a budget of fewer nodes."
-                )
-            if row and row.state not in ENDED:
-                return "queued" if row.state in QUEUED else "running"
-            self._names.discard(name)
-            self._left[name] = (row or _accounted(name), time.monotonic())
-        row, since = self._left[name]
-        outcome, reason = ENDED.get(row.state, (None, "")) if row else (None, "")
-        waited = time.monotonic() - since > self.config.file_lag_seconds
-        if outcome is None and not (waited or _all_files_show(trial)):
-            return "running"
-        return Ending(outcome=outcome, reason=reason) if outcome else _closing(trial, row)
+        if name not in self._names:
+            self._watch(name)
+        if (queue := self._rows()) is None:
+            raise Unavailable("Slurm's controller does not answer.")
+        row = queue.get(name)
+        if row and row.state == "PENDING" and _HOPELESS.match(row.reason):
+            self._stop(trial, name)
+            raise InputError(
+                f"Slurm will never start the job: {row.reason}. Choose another partition, "
+                "account or qos, a shorter time-limit, or a budget of fewer nodes."
+            )
+        if row and row.state not in ENDED:
+            self._left_at.pop(name, None)
+            return "queued" if row.state in QUEUED else "running"
+        row = row or _accounted(name)
+        if outcome := ENDED.get(row.state if row else ""):
+            return Ending(outcome=outcome[0], reason=outcome[1])
+        waited_s = time.monotonic() - self._left_at.setdefault(name, time.monotonic())
+        if _all_files_show(trial) or waited_s >= self.config.file_lag_seconds:
+            return _closing(trial, row)
+        return "running"
 
     def _stop(self, trial: TrialFolder, name: str) -> None:
         """Wait until it has gone, so that it writes nothing into a later attempt's folder."""
-        if not shutil.which("scancel"):
-            return
         with _submitting(trial):
             answer = _run("scancel", f"--name={name}")
         if answer.returncode:
-            raise InputError(
-                f"Slurm did not cancel the job: {answer.stderr.strip()} "
-                f"Try `scancel --name={name}`."
-            )
+            raise Unavailable(f"scancel said: {_complaint(answer)}.")
         deadline = time.monotonic() + LEAVE_S
         while (row := (_squeue({name}) or {}).get(name)) and row.state not in ENDED:
             if time.monotonic() > deadline:
                 break
             time.sleep(min(self.poll_seconds, 2))
-        self._names.discard(name)
 
     def _result(self, trial: TrialFolder, name: str) -> Result:
+        self._names.discard(name)
         shutil.rmtree(sbatch.code_folder(trial, name), ignore_errors=True)
         return diagnose(trial)
 
@@ -179,7 +163,7 @@ class SlurmExecutor(ScheduledExecutor[SlurmConfig]):
 
 def _run(*words: str, **options: Any) -> subprocess.CompletedProcess[str]:
     """A user's SQUEUE_ and SCANCEL_ variables would filter out our jobs."""
-    filters = ("SQUEUE_", "SCANCEL_", "SACCT_")
+    filters = ("SQUEUE_", "SCANCEL_", "SACCT_", "SLURM_CLUSTERS")
     options.setdefault("env", {k: v for k, v in os.environ.items() if not k.startswith(filters)})
     try:
         return subprocess.run(
@@ -208,10 +192,8 @@ def _accounted(name: str) -> Row | None:
     return Row(words[0]) if words and answer.returncode == 0 else None
 
 
-def _is_of_an_allocation(variable: str) -> bool:
-    """A sweep that itself runs in a job must not pass that job's shape on to its trials."""
-    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
-    return variable.startswith("SLURM_") and variable not in kept
+def _complaint(answer: subprocess.CompletedProcess[str]) -> str:
+    return " ".join(re.sub(r"(?m)^\w+: error: ", "", answer.stderr).split()).rstrip(".")
 
 
 @contextmanager

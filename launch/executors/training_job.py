@@ -14,6 +14,13 @@ from launch.executors import bundle
 from launch.executors.config import SageMakerConfig
 from launch.trial import Request
 from planner.errors import InputError, did_you_mean
+from planner.instances import instances
+
+INPUT_MODES = {"file": "File", "fastfile": "FastFile"}
+# The toolkit exports its own interpreter's libraries, and ours may be another Python.
+OWN_LIBRARIES = (
+    """PYTHONPATH=$(tr : '\\n' <<< "$PYTHONPATH" | sed '/lib\\/python3/d' | paste -sd:)"""
+)
 
 
 @dataclass(frozen=True)
@@ -46,14 +53,27 @@ class TrainingJob:
     def instance(self) -> str:
         if not (instance := self.config.instance or self.request.cluster.instance):
             raise InputError(
-                "SageMaker needs an instance type. Name one in the budget, such as "
-                "`budget: {instance: ml.p4d.24xlarge}`."
+                "SageMaker needs an instance type. Give the executor one, such as "
+                "`instance: ml.p4d.24xlarge`."
             )
         return "ml." + instance.lower().removeprefix("ml.")
 
+    def check_instance(self) -> None:
+        """A rank without a device would be found out only once the job is paid for."""
+        known = instances().get(self.instance.removeprefix("ml."))
+        each = self.request.job.gpus // ranks.node_count(self.request)
+        if known is None or self.request.device not in ("cuda", "neuron"):
+            return
+        if known.device.kind != self.request.device or known.gpus < each:
+            raise InputError(
+                f"{self.instance} has {known.gpus} x {known.device.name}, and the budget needs "
+                f"{each} x {self.request.cluster.device.name} in a node. "
+                "Name the instance in the budget instead, with a number of `nodes`."
+            )
+
     def script(self) -> str:
         packages = [*bundle.requirements(self.request), "boto3"]
-        return bundle.start_script(self.config, self.instance, packages)
+        return bundle.start_script(self.config, self.instance, packages, OWN_LIBRARIES)
 
     def parameters(self, time_limit_s: int, environment: dict[str, str]) -> dict[str, Any]:
         config, nodes = self.config, ranks.node_count(self.request)
@@ -73,7 +93,7 @@ class TrainingJob:
             "RoleArn": config.role,
             "AlgorithmSpecification": {
                 "TrainingImage": config.image,
-                "TrainingInputMode": config.input_mode,
+                "TrainingInputMode": INPUT_MODES[config.input_mode],
             },
             "HyperParameters": {name: json.dumps(text) for name, text in hyperparameters.items()},
             "InputDataConfig": [_channel(name, uri) for name, uri in config.inputs.items()],

@@ -49,8 +49,9 @@ def main() -> int:
     deadline = time.monotonic() + OTHERS_S
     _mirror_until(mirror, lambda: len(trial.endings()) == node.count or time.monotonic() > deadline)
     mirror.step()
-    if node.index == node.count - 1:
-        metrics.publish(trial)
+    if node.index == 0 and (run_id := os.environ.get("MLFLOW_RUN_ID")):
+        mirror.fetch_the_others("ranks/")
+        metrics.publish(trial, run_id)
     shutil.rmtree(trial.path.parent, ignore_errors=True)
     return supervisor.returncode
 

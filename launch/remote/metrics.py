@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import os
-
 from launch.diagnosis import diagnose
 from launch.folder import TrialFolder
 
 
-def publish(trial: TrialFolder) -> None:
-    """From the last node, whose ranks hold the last pipeline stage and so the loss."""
-    if not (run_id := os.environ.get("MLFLOW_RUN_ID")):
-        return
+def publish(trial: TrialFolder, run_id: str) -> None:
     result = diagnose(trial)
     figures = result.metrics | {
         "peak_allocated_mib": result.measured_peak_mib,
         "optimizer_steps": result.optimizer_steps,
         "step_ms": result.step_ms,
     }
-    losses = result.ranks[-1].losses if result.ranks else []
+    losses = max((report.losses for report in reversed(result.ranks)), key=len, default=[])
     try:
         from mlflow import MlflowClient
         from mlflow.entities import Metric

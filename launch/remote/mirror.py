@@ -26,15 +26,18 @@ class Mirror:
                 self._results.put(self._trial.path / key, key)
                 self._sent[key] = content
         if self._node.count > 1:  # a supervisor ends its ranks when another node has failed
-            for key in self._results.versions("nodes/"):
-                if not (self._trial.path / key).exists():
-                    fetch(self._results, key, self._trial.path)
+            self.fetch_the_others("nodes/")
         if sharing.all_saved(self._trial, self._ranks) and not sharing.is_shared(self._trial):
             try:
                 self._share_checkpoint()
             except Exception as error:  # the store's library has already tried again
                 problem = f"The checkpoint could not be copied to or from its store: {error}"
                 sharing.announce_shared(self._trial, problem)
+
+    def fetch_the_others(self, folder: str) -> None:
+        for key in self._results.versions(folder):
+            if not (self._trial.path / key).exists():
+                fetch(self._results, key, self._trial.path)
 
     def _report_keys(self) -> list[str]:
         return [f"ranks/{path.name}" for path in self._trial.path.glob("ranks/[0-9]*.json")]

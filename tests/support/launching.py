@@ -1,8 +1,11 @@
 """Small trials for the tests of executors, and ways to watch their processes."""
 
 import os
+import shlex
+import sys
 import textwrap
 import time
+from pathlib import Path
 
 import psutil
 
@@ -23,11 +26,13 @@ TINY = {
 }
 
 
-def tiny_request(gpus=2, device="cpu", memory_mib=1024, settings=(), **fields):
+def tiny_request(gpus=2, device="cpu", memory_mib=1024, settings=(), nodes=1, **fields):
     card = vars(hardware.device("A100-40GB")) | {"kind": "cpu", "memory_mib": memory_mib}
     return Request(
         job=Job.of(gpus=gpus, **TINY | dict(settings)),
-        cluster=hardware.Cluster(device=hardware.Device(**card), gpus=gpus),
+        cluster=hardware.Cluster(
+            device=hardware.Device(**card), gpus=gpus, gpus_per_node=gpus // nodes
+        ),
         device=device,
         **{"timeout_s": 600} | fields,
     )
@@ -37,6 +42,17 @@ def tiny_trial(path, **fields):
     trial = TrialFolder(path)
     trial.write_request(tiny_request(**fields))
     return trial
+
+
+def pretrain(words=""):
+    """The command line of `tests/support/pretrain.py`, with one rank on each node."""
+    script = shlex.join([sys.executable, "-S", str(Path(__file__).with_name("pretrain.py"))])
+    return f"{script} {{args}} --place {{node_rank}} {{nodes}} {words}"
+
+
+def command_trial(path, command, nodes=1, **fields):
+    fields = {"gpus": nodes, "nodes": nodes, "options": {"command": command}} | fields
+    return tiny_trial(path, workload="command", **fields)
 
 
 def in_every_rank(folder, code):

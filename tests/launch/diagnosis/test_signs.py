@@ -100,6 +100,7 @@ LINES = {
         "ncclRemoteError: remote process exited or there was a network error",
         "BrokenPipeError: [Errno 32] Broken pipe",
         "KeyError: 'tokens'",
+        "bash: line 1: torchrun: command not found",
     ],
 }
 

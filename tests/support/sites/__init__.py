@@ -1,0 +1,33 @@
+"""Places for executors to send jobs to, all on this machine.
+
+Each has `config(**more)`, the `executor:` section that leads there. A scheduler also has
+`environment`, for its clients; `submitted()` and `active()`, which name its jobs; and
+`files(place)`, which lists a checkpoint.
+"""
+
+import psutil
+from pydantic import TypeAdapter
+
+from launch import processes
+from launch.executors import ExecutorConfig, make_executor
+
+MARK = "GOINGBIG_TEST_JOB"
+
+
+class Site:
+    """By itself, this machine."""
+
+    def config(self, **more):
+        return {"kind": "local"} | more
+
+    def executor(self, **more):
+        return make_executor(TypeAdapter(ExecutorConfig).validate_python(self.config(**more)))
+
+
+def end_job(mark):
+    """As a cloud takes its hosts away: kill every process that was started with this MARK."""
+    processes.kill(
+        lambda: [
+            found for found in psutil.process_iter() if processes.variable(found, MARK) == mark
+        ]
+    )
