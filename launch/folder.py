@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from launch.trial import Ending, RankReport, Request, Result
+
+READS = 3
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -19,6 +23,18 @@ def write_atomically(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _numbered_files(folder: Path) -> Iterator[bytes]:
+    """On NFS, reading a file fails if another node replaces it meanwhile."""
+    for path in sorted(folder.glob("[0-9]*.json"), key=lambda path: int(path.stem)):
+        for _ in range(READS):
+            try:
+                yield path.read_bytes()
+                break
+            except OSError as error:
+                if error.errno not in (errno.ESTALE, errno.ENOENT):
+                    raise
 
 
 @dataclass(frozen=True)
@@ -47,15 +63,13 @@ class TrialFolder:
         write_atomically(self.report_path(report.rank), report.model_dump_json())
 
     def reports(self) -> list[RankReport]:
-        paths = sorted(self.path.glob("ranks/[0-9]*.json"), key=lambda path: int(path.stem))
-        return [RankReport.model_validate_json(path.read_bytes()) for path in paths]
+        return list(map(RankReport.model_validate_json, _numbered_files(self.path / "ranks")))
 
     def write_ending(self, ending: Ending) -> None:
         write_atomically(self.path / "nodes" / f"{ending.node}.json", ending.model_dump_json())
 
     def endings(self) -> list[Ending]:
-        paths = sorted(self.path.glob("nodes/[0-9]*.json"), key=lambda path: int(path.stem))
-        return [Ending.model_validate_json(path.read_bytes()) for path in paths]
+        return list(map(Ending.model_validate_json, _numbered_files(self.path / "nodes")))
 
     def write_closing(self, closing: Ending) -> None:
         write_atomically(self.path / "closing.json", closing.model_dump_json())

@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 from typing import Protocol
 
+from launch import interrupts
 from launch.executors import Executor
 from launch.trial import RankReport, Request
 from reports.redact import Redactor
@@ -126,13 +127,14 @@ class Runner:
     def cancel_all(self) -> None:
         """Every trial is cancelled before any result is written, in case the disk is full."""
         errors = []
-        for trial in self.flying:
-            try:
-                self._executor.cancel(trial.folder)
-            except Exception as error:
-                errors.append(error)
-        if errors:
-            raise errors[0]
+        with interrupts.held_back():  # people press Ctrl-C twice
+            for trial in self.flying:
+                try:
+                    self._executor.cancel(trial.folder)
+                except Exception as error:
+                    errors.append(error)
+            if errors:
+                raise errors[0]
         for trial in self.flying:
             self._collect(trial)
 

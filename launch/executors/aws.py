@@ -11,6 +11,7 @@ from launch.executors.scheduled import Unavailable
 from planner.errors import InputError
 
 ATTEMPTS = 8  # of each call, with botocore's exponential back-off
+CONNECT_S = 10
 LOG_GROUP = "/aws/sagemaker/TrainingJobs"
 PASSING = ("Throttling", "SlowDown", "RequestLimitExceeded", "ResourceLimitExceeded", "Capacity")
 
@@ -44,9 +45,10 @@ class Aws:
             session = self._session
             from botocore.config import Config
 
-            retries = Config(retries={"mode": "standard", "total_max_attempts": ATTEMPTS})
+            retries = {"mode": "standard", "total_max_attempts": ATTEMPTS}
+            config = Config(retries=retries, connect_timeout=CONNECT_S)
             with translated():
-                self._clients[service] = session.client(service, config=retries)
+                self._clients[service] = session.client(service, config=config)
         return self._clients[service]
 
     def log_streams(self, job_name: str) -> list[str]:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from launch import ranks
+from launch import interrupts, ranks
 from launch.diagnosis import diagnose, log
 from launch.executors.base import State
 from launch.executors.config import ScheduledConfig
@@ -171,7 +171,8 @@ class ScheduledExecutor(ABC, Generic[ConfigT]):
 
     def _submit_as(self, trial: TrialFolder, name: str) -> None:
         try:
-            self._create(trial, name)
+            with interrupts.held_back():  # or the cancel could overtake the job
+                self._create(trial, name)
         except Unavailable as refusal:
             if refusal.answered:  # otherwise the next poll will tell whether the job got through
                 trial.write_closing(Ending(outcome="infrastructure", reason=str(refusal)))

@@ -98,7 +98,8 @@ def test_an_input_reaches_the_command_on_two_mpi_nodes(azureml, work):
 def test_a_real_trial_on_two_nodes_is_collected_and_its_metrics_reach_the_run(azureml, tmp_path):
     require(find_spec("mlflow"), "mlflow-skinny")
     azureml.variables = {
-        "MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/runs.db",
+        "MLFLOW_TRACKING_URI": (tmp_path / "runs").as_uri(),
+        "MLFLOW_ALLOW_FILE_STORE": "true",
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "DO_NOT_TRACK": "true",
     }

@@ -1,6 +1,7 @@
 """What every executor must do. The trials are a user's command that starts at once."""
 
 import shlex
+import signal
 
 import pytest
 
@@ -97,7 +98,7 @@ def test_another_process_takes_a_trial_over(site, waiting, go):
 
 def test_a_description_starts_nothing_and_shows_no_secret(site, waiting):
     text = site.executor(env={"HF_TOKEN": "hf_abcdefghij"}).describe(waiting)
-    assert "launch.supervisor" in text or "launch.remote" in text or "pretrain.py" in text
+    assert any(word in text for word in ("launch.supervisor", "launch.remote", "pretrain.py"))
     assert "hf_abcdefghij" not in text
     assert [path.name for path in waiting.path.iterdir()] == ["request.json"]
 
@@ -127,6 +128,20 @@ def test_a_sweep_that_dies_while_submitting_makes_one_job(site, work, monkeypatc
         heir.submit(trial)
     assert finish(heir, trial).outcome == "passed"
     assert len(site.submitted()) == 1
+
+
+@schedulers_only
+def test_ctrl_c_during_a_submission_lets_it_finish_and_then_cancels_it(site, waiting, monkeypatch):
+    executor = site.executor()
+    create = executor._create
+    monkeypatch.setattr(
+        executor, "_create", lambda *args: (signal.raise_signal(signal.SIGINT), create(*args))
+    )
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        run_to_end(executor, waiting)
+    signal.signal(signal.SIGINT, previous)
+    assert (len(site.submitted()), site.active()) == (1, [])
 
 
 @schedulers_only

@@ -96,11 +96,14 @@ def test_a_missing_extra_is_one_message(work, monkeypatch):
 @slow
 def test_a_channel_reaches_the_command(sagemaker, work):
     sagemaker.s3.put_object(Bucket=BUCKET, Key="my data/wiki/part.txt", Body=b"some text")
-    trial = command_trial(work / "trial", pretrain('--echo "$(cat {inputs.wiki}/part.txt)"'))
+    echoes = '--echo "$(cat {inputs.wiki}/part.txt)" --echo "${PYTHONPATH//:}"'
+    trial = command_trial(work / "trial", pretrain(echoes))
     settings = {"inputs": {"wiki": f"s3://{BUCKET}/my data/wiki"}, "s3": f"s3://{BUCKET}/it's $a"}
-    executor = sagemaker.executor(**settings)
+    executor = sagemaker.executor(requirements=None, env={"PIP_NO_INDEX": "1"}, **settings)
     result = run_to_end(executor, trial)
-    assert "echo: some text" in executor.logs(trial)
+    text, libraries, *_ = (line for line in executor.logs(trial) if line.startswith("echo: "))
+    assert text == "echo: some text"
+    assert "lib/python" not in libraries  # the toolkit's own
     assert result.checkpoint == f"s3://{BUCKET}/it's $a/{sagemaker.submitted()[0]}/checkpoint"
     assert "iter_0000003/0.json" in sagemaker.files(result.checkpoint)
 
