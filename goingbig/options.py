@@ -51,7 +51,7 @@ BUDGET = [
     Option("--calibration", "DIR", "correct the estimates by what this sweep measured"),
 ]
 FROM = Option("--from", "FILE", "a launch script, a log or a sweep file", "source")
-FILE = Option("source", "FILE", "a launch script, or Megatron's log of a run")
+FILE = Option("source", "FILE", "a launch script, a log of a run, or a config.json")
 JOB = [
     Option("--model", "NAME", "a preset, a config.json, its folder, or a hub name"),
     Option("--set", "NAME=VALUE", "for a variable of the script; 1=VALUE is its $1", "variables"),

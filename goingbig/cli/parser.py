@@ -28,7 +28,8 @@ Examples:
   plan --model llama3-8b --gpu A100-80GB             the fewest GPUs for it
   plan --model llama3-8b --gpu any                   the fewest of each card
   plan --model gpt2 --gpu T4 --maximize micro-batch-size
-  plan --from goingbig.yaml                          a sweep's best jobs
+  plan --from train.sh --mem 40G                     what a script leaves open
+  plan --from bert-rte.yaml                          a sweep file, or a recipe
 
 Other commands:
   plan check      will this job fit, and why not
@@ -44,6 +45,7 @@ Examples:
   plan check --gpus 2 --mem 40G -- --num-layers 32 --hidden-size 2048 \\
     --num-attention-heads 32 --seq-length 512 --micro-batch-size 1 --fp16
   plan check train.sh --gpu A100-40GB
+  plan check slurm-1234.out --gpu H100 -- --micro-batch-size 1
 
 Exit status: 0 fits, 1 any other verdict, 2 bad input."""
 

@@ -80,9 +80,9 @@ def _ranking(plan: Plan) -> str:
     lines = [header]
     for line, found in zip(others, plan.candidates, strict=True):
         lines += [line, *(text.paragraph(more, "     ") for more in _details(plan, found) if more)]
-    legend = (
-        f"MFU is model FLOPs utilisation. Days are for {sections.training_tokens(plan.question)}."
-    )
+    legend = "MFU is model FLOPs utilisation."
+    if "Days" in columns:
+        legend += f" Days are for {sections.training_tokens(plan.question)}."
     return "\n".join([*lines, "", text.paragraph(legend)])
 
 
@@ -118,8 +118,10 @@ def _how_it_runs(plan: Plan) -> Columns:
         "Memory": lambda found: format_mib(found.fullest.device_mib),
         "Tokens/s": lambda found: format_count(found.tokens_per_second),
         "MFU": lambda found: f"{found.utilisation:.0%}",
-        "Days": lambda found: figure(found.days(question.space.tokens)),
     }
+    if not sections.has_a_length(question):
+        return columns
+    columns["Days"] = lambda found: figure(found.days(question.space.tokens))
     if question.price is not None:
         columns["Cost"] = lambda found: format_count(cost(question, found) or 0)
     return columns

@@ -34,6 +34,11 @@ def training_tokens(question: Question) -> str:
     )
 
 
+def has_a_length(question: Question) -> bool:
+    """Whether training takes a known number of tokens. The usual ratio is for pretraining."""
+    return bool(question.space.tokens) or not question.space.sets("num_labels")
+
+
 def job_facts(found: Estimate) -> list[tuple[str, str]]:
     job = found.job
     return [
@@ -60,7 +65,12 @@ def running(question: Question, found: Estimate) -> list[tuple[str, str]]:
         f"a checkpoint takes {format_mib(found.checkpoint_mib)}"
     )
     kernels = f"{found.attention}; {found.adam}"
-    return [("Speed", speed), ("Training", training), ("Host", host), ("Kernels", kernels)]
+    return [
+        ("Speed", speed),
+        ("Training", training * has_a_length(question)),
+        ("Host", host),
+        ("Kernels", kernels),
+    ]
 
 
 def memory(found: Estimate, title: str = "Memory") -> str:

@@ -114,7 +114,7 @@ def _caveats(job: Job) -> Iterator[str]:
     if job.training.cross_entropy_loss_fusion and job.training.cross_entropy_fusion_impl == "te":
         yield "Megatron Core 0.21 takes this fused loss only from Transformer Engine 2.19 on."
     if job.stack == "megatron-core" and spelling.before_0_21(job):
-        yield "It needs a release before Megatron Core 0.21, which dropped one of these flags."
+        yield "It needs a release before Megatron Core 0.21, which lacks one of these flags."
     if not _mock_data(job):
         yield f"The tokenizer must have {job.vocabulary:,} tokens."
     if gone := spelling.left_out(job):

@@ -171,9 +171,6 @@ def _experts(job: Job) -> Iterator[Rule]:
     )
     if shared := model.moe_shared_expert_intermediate_size:
         yield divides(_TENSOR, job.tp, "--moe-shared-expert-intermediate-size", shared)
-    yield needs(
-        f"With experts, {_TENSOR}", job.tp > 1, "--sequence-parallel", job.layout.sequence_parallel
-    )
     unbiased = job.legacy_layers or not model.add_bias_linear
     yield needs("A shared expert", bool(shared), "--disable-bias-linear", unbiased)
     yield needs(

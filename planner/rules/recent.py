@@ -17,6 +17,8 @@ def rules(job: Job) -> Iterator[Rule]:
     if job.model.num_experts:
         unbiased = not job.model.add_bias_linear
         yield needs("Splitting an expert", job.expert_tp > 1, "--disable-bias-linear", unbiased)
+        tensor, sharded = "With experts, --tensor-model-parallel-size", job.layout.sequence_parallel
+        yield needs(tensor, job.tp > 1, "--sequence-parallel", sharded)
     repeatable = {"--deterministic-mode": job.training.deterministic_mode}
     yield at_most_one(repeatable | {"--tp-comm-overlap": job.layout.tp_comm_overlap})
     fused = job.training.cross_entropy_loss_fusion

@@ -20,12 +20,17 @@ def rules(job: Job) -> Iterator[Rule]:
         yield from part(job)
 
 
+def _shards_its_state(job: Job) -> bool:
+    fsdp = ("--use-megatron-fsdp", "--use-custom-fsdp", "--use-torch-fsdp2")
+    return job.layout.use_distributed_optimizer or any(flag in job.other_args for flag in fsdp)
+
+
 def _recompute(job: Job) -> Iterator[Rule]:
     training, modules = job.training, job.recomputed_modules
     full, layers = training.recompute_granularity == "full", training.recompute_num_layers
     if training.recompute_granularity == "selective":
         yield Rule(
-            training.recompute_method is None and layers is None,
+            training.recompute_method is None and (layers is None or job.legacy_layers),
             "Selective recompute takes no --recompute-method or --recompute-num-layers. Drop them.",
         )
     if full and training.recompute_method != "block" and layers is not None:
@@ -46,7 +51,7 @@ def _recompute(job: Job) -> Iterator[Rule]:
         "--distribute-saved-activations",
         training.distribute_saved_activations,
         "full recompute and a tensor size above 1, without --sequence-parallel",
-        full & (job.tp > 1) & (job.sequence_shards == 1),
+        full & ((job.tp > 1) | (job.stack == "megatron-lm-2021")) & (job.sequence_shards == 1),
     )
 
 
@@ -57,7 +62,7 @@ def _precision(job: Job) -> Iterator[Rule]:
     yield needs(
         "--fp8-format", fp8, "--transformer-impl transformer_engine", job.transformer_engine
     )
-    gathered = fp8 and job.layout.use_distributed_optimizer
+    gathered = fp8 and _shards_its_state(job)
     yield needs("--fp8-param-gather", training.fp8_param_gather, f"FP8 and {_SHARDED}", gathered)
     yield at_most_one(
         {
@@ -87,7 +92,7 @@ def _kernels(job: Job) -> Iterator[Rule]:
 
 def _optimizer(job: Job) -> Iterator[Rule]:
     layout, training = job.layout, job.training
-    sharded, aware = layout.use_distributed_optimizer, training.use_precision_aware_optimizer
+    sharded, aware = _shards_its_state(job), training.use_precision_aware_optimizer
     yield needs(
         "--overlap-param-gather",
         layout.overlap_param_gather,

@@ -35,7 +35,6 @@ TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
         ("--num-experts 8 --moe-layer-freq __import__('os')", 1, "zeros and ones"),
         ("--num-experts 8 --moe-layer-freq [1]*9999*9999", 1, "zeros and ones"),
         ("--num-experts 8 --moe-layer-freq [0,1]", 1, "lists 2 layers"),
-        (f"--num-experts 8 {TP} 2", 2, "needs --sequence-parallel"),
         (
             "--mtp-num-layers 1 --position-embedding-type rope --recompute-granularity full "
             "--recompute-num-layers 2",
@@ -59,6 +58,7 @@ def test_a_broken_rule_shows_its_arithmetic(args, gpus, words):
     "args",
     [
         f"--num-experts 8 {TP} 2 --sequence-parallel",
+        f"--num-experts 8 {TP} 2 --disable-bias-linear",
         "--deterministic-mode --cross-entropy-loss-fusion",
     ],
 )
@@ -66,6 +66,19 @@ def test_a_job_of_an_earlier_release_is_estimated_but_never_proposed(args):
     earlier = job(args, gpus=2)
     assert not rules.valid(earlier)
     assert "Megatron Core 0.21 refuses this job" in estimate(earlier, cluster(2)).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("args", "stack"),
+    [
+        ("--use-megatron-fsdp --overlap-grad-reduce --overlap-param-gather", "megatron-core"),
+        ("--use-torch-fsdp2 --fp8-format hybrid --fp8-param-gather", "megatron-core"),
+        ("--recompute-activations --recompute-num-layers 1", "megatron-lm-2023"),
+        ("--checkpoint-activations --distribute-checkpointed-activations", "megatron-lm-2021"),
+    ],
+)
+def test_a_rule_holds_only_where_megatron_has_it(args, stack):
+    assert rules.valid(job(args, stack=stack))
 
 
 def test_the_mask_of_many_jobs_is_the_check_of_each():

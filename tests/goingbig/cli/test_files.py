@@ -93,6 +93,11 @@ def test_a_recipe_gives_a_job_for_each_count_and_each_length():
     assert "Nothing fits with --seq-length 512" in cramped
 
 
+def test_fine_tuning_takes_days_only_for_a_given_number_of_tokens():
+    assert "days" not in plan("bert-rte.yaml").out.lower()
+    assert "Days are for 1.00M tokens" in plan("bert-rte.yaml --tokens 1M").words
+
+
 def test_a_recipe_of_one_job_can_be_checked_on_other_devices():
     found = plan("check bert-rte.yaml --gpu T4 --gpus 2 --json").json
     assert (found["gpu"], found["gpus"], found["stack"]) == ("T4", 2, "transformers")
