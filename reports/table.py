@@ -1,15 +1,12 @@
-"""A sweep's trials as rows: for CSV, for pandas and for the page."""
+"""A sweep's trials as CSV."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from reports.records import SweepRecord
 from reports.redact import Redactor
 from reports.spreadsheet import csv_text
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 FIRST_COLUMNS = ("number", "role", "outcome", "reason", "evidence", "parameters")
 
@@ -26,9 +23,3 @@ def to_rows(sweep: SweepRecord) -> list[dict[str, Any]]:
 
 def to_csv(sweep: SweepRecord) -> str:
     return csv_text(to_rows(sweep), FIRST_COLUMNS)
-
-
-def to_frame(sweep: SweepRecord) -> pd.DataFrame:
-    import pandas as pd
-
-    return pd.DataFrame(to_rows(sweep) or {name: [] for name in FIRST_COLUMNS})

@@ -4,7 +4,7 @@ import io
 import pytest
 
 from reports.spreadsheet import csv_text
-from reports.table import to_csv, to_frame
+from reports.table import to_csv
 from tests.support.records import sweep, trial
 
 
@@ -22,12 +22,10 @@ def test_a_row_for_each_trial_with_its_scores_and_metrics():
     assert passed["parameters"] == "1678053376"
     assert (passed["throughput"], passed["eval_loss"]) == ("1200.5", "2.5")
     assert (failed["reason"], failed["throughput"]) == ('needs "more", sorry\nreally', "")
-    assert to_frame(record)["outcome"].tolist() == ["passed", "device-oom"]
 
 
 def test_a_sweep_without_trials_still_has_its_columns():
     assert to_csv(sweep()).startswith("number,role,outcome")
-    assert to_frame(sweep())["outcome"].empty
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1+2", "@SUM(A1)", "\t=1", "  =1"])
