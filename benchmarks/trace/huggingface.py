@@ -42,7 +42,7 @@ def random_case(seed: int) -> tuple[Job, Cluster]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs=2, default=(0, 100), metavar=("FROM", "BELOW"))
+    parser.add_argument("--seeds", type=int, nargs=2, default=(100, 200), metavar=("FROM", "BELOW"))
     parser.add_argument("--explain", type=int, metavar="SEED", help="list one job's tensors")
     args = parser.parse_args()
     if args.explain is None:

@@ -137,6 +137,8 @@ def _details(trial: Trial) -> str:
             found.append(f"{trial.tokens_per_second:,.0f} tokens/s.")
         if "eval_accuracy" in result.metrics:
             found.append(f"Accuracy {result.metrics['eval_accuracy']:.1%}.")
+        if "eval_f1" in result.metrics:
+            found.append(f"F1 {result.metrics['eval_f1']:.3f}.")
     return " ".join(found)
 
 

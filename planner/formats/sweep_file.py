@@ -54,6 +54,8 @@ def sweep_file(estimates: Sequence[Estimate], budget: Sequence[str] = ()) -> str
         "trials": len(jobs),
     }
     head = comment("Confirm what `plan` proposed, with `sweep run FILE`. First:", *describe(best))
+    if best.cluster.device.kind == "neuron" and "command" in data:
+        head += comment("Megatron does not run on Trainium: put your own script in `command`.")
     return "\n".join([*head, yaml.safe_dump(data, sort_keys=False, allow_unicode=True, width=1000)])
 
 

@@ -44,5 +44,6 @@ def rules(job: Job) -> Iterator[Rule]:
             yield Rule(
                 holds,
                 f"--stack transformers is plain BERT or GPT-2 with data parallelism, and has no "
-                f"{' '.join(flag.words(value))}. Drop it, or use a Megatron stack.",
+                f"{' '.join(flag.words(value))}. Drop it, or use a Megatron stack. On Trainium, "
+                "a sweep confirms such a job through `workload: command`.",
             )

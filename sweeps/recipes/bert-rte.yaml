@@ -1,4 +1,5 @@
 # BERT-Large fine-tuned on GLUE's RTE, on the four K80 GPUs of one Azure NC24.
+# CUDA 12 has dropped the K80, so a real run there needs a PyTorch built for CUDA 11.
 version: 1
 name: bert-rte
 objective: eval_accuracy
