@@ -8,8 +8,10 @@ import argparse
 import json
 import os
 import signal
+import socket
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -38,6 +40,28 @@ rank, size = args.place or (
 def say(line, by=rank):
     if by % size == rank:
         os.write(1, f"{line}\n".encode())
+
+
+def connect():
+    """The second rank's line to the first. Under torchrun the port is taken, and there is none."""
+    if size == 1 or "TORCHELASTIC_RUN_ID" in os.environ:
+        return None
+    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    if rank == 0:
+        with socket.create_server(address) as server:
+            return server.accept()[0]
+    while True:
+        with suppress(ConnectionRefusedError):
+            return socket.create_connection(address)
+        time.sleep(0.1)
+
+
+def barrier():
+    """Like NCCL, it waits for ever for a rank that has died."""
+    with suppress(OSError):
+        if not peer or (peer.send(b".") and peer.recv(1)):
+            return
+    time.sleep(900)
 
 
 def load():
@@ -86,8 +110,10 @@ def save(iteration):
     folder = args.save / f"iter_{iteration:07}"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{rank}.json").write_text("[1, 2" if args.do == "tear" else "[1, 2]")
+    barrier()
     if rank == 0:
         (args.save / TRACKER).write_text(str(iteration))
+    barrier()
     say(f"  successfully saved checkpoint from iteration {iteration:7d} to {args.save}", by=0)
 
 
@@ -96,6 +122,7 @@ for word in args.echo:
 if args.parameters:
     line = " > number of parameters on (tensor, pipeline) model parallel rank (0, 0):"
     say(f"{line} {args.parameters}", by=0)
+peer = connect()
 first = load() + 1
 say("[before the start of training step] datetime: 2025-01-01 10:00:00", by=0)
 while args.wait_for and not args.wait_for.exists():

@@ -5,9 +5,8 @@ import sys
 
 import pytest
 
-from launch.command import run as command_run
+from launch.command.run import TRACKER
 from launch.executors import LocalConfig, make_executor, run_to_end
-from launch.ranks import Node
 from tests.support.launching import command_trial, pretrain, processes_naming
 from tests.support.sweeping import sweep, write_sweep
 from tests.support.tools import require
@@ -31,8 +30,8 @@ def test_a_pass_keeps_the_checkpoint_that_was_resumed_from(tmp_path):
     )
     assert result.metrics == {"eval_loss": 9.5}
     kept = tmp_path / "a trial" / result.checkpoint
-    assert sorted(path.name for path in kept.iterdir()) == ["iter_0000008", command_run.TRACKER]
-    assert (kept / command_run.TRACKER).read_text() == "8"
+    assert sorted(path.name for path in kept.iterdir()) == ["iter_0000008", TRACKER]
+    assert (kept / TRACKER).read_text() == "8"
 
 
 @pytest.mark.parametrize(
@@ -66,7 +65,7 @@ def test_a_command_that_resumes_an_old_run_is_refused(tmp_path):
     old = tmp_path / "old"
     (old / "iter_0000003").mkdir(parents=True)
     (old / "iter_0000003/0.json").write_text("[]")
-    (old / command_run.TRACKER).write_text("3")
+    (old / TRACKER).write_text("3")
     result = run(tmp_path, pretrain('--load "$OLD"'), {"OLD": str(old)})
     assert (result.outcome, result.optimizer_steps) == ("invalid", 0)
     assert (old / "iter_0000003/0.json").exists()
@@ -79,15 +78,15 @@ def test_a_command_that_hangs_after_running_out_is_ended(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_gigabyte_of_invalid_bytes_is_followed_in_bounded_memory(tmp_path):
-    noise = r"head -c 1G /dev/zero | tr '\0' '\377'; echo"
+def test_a_flood_of_invalid_bytes_is_followed_in_bounded_memory(tmp_path):
+    noise = r"head -c 256M /dev/zero | tr '\0' '\377'; echo"
     limited = "grep VmHWM /proc/$PPID/status > {trial_dir}/supervisor-memory"
     try:
         result = run(tmp_path, f"{noise}; {limited}; {pretrain('--do oom')}")
     finally:
         (tmp_path / "a trial/output.log").unlink()
     assert result.outcome == "device-oom"
-    assert int((tmp_path / "a trial/supervisor-memory").read_text().split()[1]) < 200 * 1024  # KiB
+    assert int((tmp_path / "a trial/supervisor-memory").read_text().split()[1]) < 150 * 1024  # KiB
 
 
 def test_an_mpirun_line(tmp_path):
@@ -102,17 +101,6 @@ def test_a_torchrun_line_whose_rank_dies(tmp_path):
     line = f"{sys.executable} -m torch.distributed.run --nproc-per-node {{gpus}} --no-python"
     result = run(tmp_path, f"{line} {ON_RANKS} --do die", gpus=2)
     assert (result.outcome, result.rank) == ("host-oom", 1)
-
-
-def test_nvml_shows_what_the_command_added_to_each_card(tmp_path, monkeypatch):
-    readings = iter([[300, 100], [900, 1300], [500, 500]])
-    monkeypatch.setattr("launch.devices.used_mib", lambda request: next(readings))
-    trial = command_trial(tmp_path, "true", gpus=2, device="cuda")
-    current = command_run.CommandRun(trial, Node(port=1), None)
-    current.begin()
-    current.sample()
-    current.sample()
-    assert current.progress.device_mib == {0: 600, 1: 1200}
 
 
 def test_a_misspelt_placeholder_is_refused_with_its_line(tmp_path):

@@ -159,9 +159,7 @@ def test_two_nodes_run_a_copy_of_our_code_and_load_each_others_shards(site, work
 
 @schedulers_only
 def test_a_failure_on_one_node_ends_the_other(site, work):
-    trial = command_trial(
-        work / "0007", f"[ {{node_rank}} = 1 ] || sleep 900; {pretrain('--do oom')}", 2
-    )
+    trial = command_trial(work / "0007", pretrain("--do oom"), nodes=2)
     result = run_to_end(site.executor(), trial)
     assert (result.outcome, result.rank) == ("device-oom", 1)
 

@@ -5,6 +5,10 @@ Each has `config(**more)`, the `executor:` section that leads there. A scheduler
 `files(place)`, which lists a checkpoint.
 """
 
+import random
+import socket
+from contextlib import suppress
+
 import psutil
 from pydantic import TypeAdapter
 
@@ -22,6 +26,18 @@ class Site:
 
     def executor(self, **more):
         return make_executor(TypeAdapter(ExecutorConfig).validate_python(self.config(**more)))
+
+
+def spare_port():
+    """The first of two free ones, below those that the system hands out by itself."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 19_000)
+        with (
+            suppress(OSError),
+            socket.create_server(("", port)),
+            socket.create_server(("", port + 1)),
+        ):
+            return port
 
 
 def end_job(mark):

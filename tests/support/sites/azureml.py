@@ -18,9 +18,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import create_autospec
 
-from launch.ranks import free_port
 from launch.remote.stores import files_under
-from tests.support.sites import MARK, Site, end_job
+from tests.support.sites import MARK, Site, end_job, spare_port
 from tests.support.tools import require
 
 ENDED = ("Completed", "Failed", "Canceled", "NotResponding", "Paused")
@@ -113,7 +112,7 @@ class Workspace(Site):
     def _run(self, run):
         while self.held and run.status == "Queued":
             time.sleep(0.05)
-        mark, port, nodes = uuid.uuid4().hex, free_port(), []
+        mark, port, nodes = uuid.uuid4().hex, spare_port(), []
         if run.status == "Queued":
             run.status = "Running"
             count = run.sent.resources.instance_count

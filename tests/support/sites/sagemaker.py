@@ -16,8 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.util import find_spec
 from pathlib import Path
 
-from launch.ranks import free_port
-from tests.support.sites import MARK, Site, end_job
+from tests.support.sites import MARK, Site, end_job, spare_port
 from tests.support.tools import require
 
 BUCKET = "team-bucket"
@@ -55,7 +54,7 @@ class SageMaker(Site):
             "instance": "ml.c5.xlarge",
             "python": sys.executable,
             "requirements": [],
-            "setup": f"export MASTER_PORT={free_port()}",  # the toolkit's is always 7777
+            "setup": f"export MASTER_PORT={spare_port()}",  # the toolkit's is always 7777
             "poll-seconds": 0.3,
         } | more
 

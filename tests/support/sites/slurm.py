@@ -10,10 +10,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from launch import processes
-from launch.ranks import free_port
 from launch.remote.stores import files_under
 from tests.support.launching import wait_for
-from tests.support.sites import Site
+from tests.support.sites import Site, spare_port
 from tests.support.tools import require
 
 SETTINGS = """
@@ -89,7 +88,7 @@ def running():
     require(os.geteuid() == 0, "root, to start Slurm's daemons")
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # a socket's path is short
-        host, ports = socket.gethostname().split(".")[0], [free_port() for _ in range(3)]
+        host, ports = socket.gethostname().split(".")[0], [spare_port() for _ in range(3)]
         settings = SETTINGS.format(home=home, host=host, ports=ports, user=getpass.getuser())
         (home / "slurm.conf").write_text(settings)
         (home / "gres.conf").write_text("Name=gpu File=/dev/tty[0-1]\n")  # it wants device files
