@@ -177,7 +177,8 @@ def _attempts(question: Question, kind: Kind, space: Space) -> Iterator[tuple[Sp
         return
     yield space, []
     if "min_utilisation" not in question.options:
-        slow = f"Nothing that fits reaches {space.min_utilisation:.0%} utilisation."
+        near = ", on up to twice this many devices" * (kind == "fewest")
+        slow = f"Nothing that fits reaches {space.min_utilisation:.0%} utilisation{near}."
         space = replace(space, min_utilisation=0)
         yield space, [slow]
     if kind == "biggest" and space.sets(*SHAPE_FIELDS) and space.shape == search.ShapeLimits():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from planner.search.space import Space
 
 WHOLE_NODES = 32  # past this many nodes, the counts that are tried are 3 to 6% apart
 COUNTS_AT_ONCE = 8
+MOST_FOR_THE_FLOOR = 2  # times the devices that have room, to reach the floor on utilisation
 
 
 def device_counts(cluster: Cluster) -> list[int]:
@@ -32,9 +34,14 @@ def fewest(space: Space, cluster: Cluster, more_than: int = 0) -> Job | None:
     """The fastest job on the fewest of the cluster's kind of device."""
     least = max(_least_devices(space, cluster), more_than + 1)
     counts = sorted(n for n in space.values("gpus", device_counts(cluster)) if n >= least)
-    while counts:
+    floor, most = space.floor(cluster), math.inf
+    while counts and counts[0] <= most:
         some, counts = counts[:COUNTS_AT_ONCE], counts[COUNTS_AT_ONCE:]
         roomy = _roomy(space, cluster, some)
+        if floor and roomy:
+            in_time = devices_to_finish(plainest(space, cluster), space, cluster) / floor
+            most = min(most, MOST_FOR_THE_FLOOR * max(roomy[0], in_time))
+            roomy = [count for count in roomy if count <= most]
         # Most often the first that has room is also fast enough.
         for tried in (roomy[:1], roomy[1:]):
             if jobs := fastest_on_each(space, cluster, tried):

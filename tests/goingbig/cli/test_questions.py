@@ -97,6 +97,12 @@ def test_the_fewest_devices_will_do_and_one_fewer_will_not():
     assert (fewer.status, fewer.json["enough_gpus"]) == (1, fewest["gpus"])
 
 
+def test_where_more_devices_would_crawl_too_the_fewest_are_given():
+    ran = plan("--model llama2-13b --gpu T4 --gpus-per-node 1 --network-gbps 0.1 --top 1 --json")
+    assert "on up to twice this many devices" in ran.json["notes"][0]
+    assert ran.json["candidates"][0]["utilisation"] < 0.1
+
+
 def test_any_card_lists_those_that_would_do():
     found = plan("--model gpt2-xl --gpu any --json -- --bf16").json["candidates"]
     counts = {one["gpu"]: one["gpus"] for one in found}
