@@ -23,6 +23,9 @@ _EXCEPTION = re.compile(
     rb"[A-Za-z_][\w.]*(?:Error|Exception|Interrupt)(?::|\r?$)",
     re.MULTILINE,
 )
+_TORCHRUN_STEPS_IN = re.compile(
+    r"^.{0,300}elastic.multiprocessing.api(?:\.py:\d+\] |:)(?:Sending|failed)", re.MULTILINE
+)
 _RANK_EXIT = re.compile(r"rank +: (\d+) \(local_rank: \d+\)\s+exitcode +: (-?\d+)")
 
 
@@ -38,17 +41,23 @@ def lines(path: Path) -> Iterator[str]:
                 yield _text(line).rstrip("\r\n")
 
 
-def tail(path: Path, size: int = BLOCK) -> str:
+def _tail(path: Path) -> str:
     if not path.exists():
         return ""
     with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - size))
-        return _text(file.read(size))
+        file.seek(max(0, path.stat().st_size - BLOCK))
+        return _text(file.read(BLOCK))
+
+
+def last_words(path: Path) -> list[str]:
+    """The log's last lines, before those of torchrun, which never name the cause."""
+    text = _TORCHRUN_STEPS_IN.split(_tail(path), maxsplit=1)[0]
+    return text[-LONGEST_LINE:].splitlines()[-CONTEXT_LINES:]
 
 
 def rank_exits(path: Path) -> dict[int, int]:
     """Each failed rank's exit code, from torchrun's summary. Negative for a signal."""
-    exits = {int(rank): int(code) for rank, code in _RANK_EXIT.findall(tail(path))}
+    exits = {int(rank): int(code) for rank, code in _RANK_EXIT.findall(_tail(path))}
     return {rank: code for rank, code in exits.items() if code != -signal.SIGTERM} or exits
 
 

@@ -44,7 +44,7 @@ def diagnose(trial: TrialFolder) -> Result:
         reason=failure.reason,
         rank=failure.rank,
         phase=failure.phase or _phase(failure.rank, reports),
-        lines=failure.lines or log.tail(trial.log, 2000).splitlines()[-log.CONTEXT_LINES :],
+        lines=failure.lines or log.last_words(trial.log),
         failed_allocation=failure.allocation if failure.outcome == "device-oom" else None,
         **known,
     )

@@ -108,6 +108,7 @@ SIGNS = (
         "must be divisible by",
         "must be a multiple of",
         "unrecognized arguments",
+        "error: argument --",
         "Multiple Ranks are using the same GPU",
     ),
     _sign(
@@ -157,7 +158,13 @@ SIGNS = (
         "Got a cached failed neff",
         weight=Weight.HINT,
     ),
-    _sign("crashed", "A program is missing", "command not found", weight=Weight.HINT),
+    _sign(
+        "crashed",
+        "A program is missing",
+        "command not found",
+        "can't open file",
+        weight=Weight.HINT,
+    ),
     _sign(
         "timeout",
         "A rank waited in vain for another, which hung or died",

@@ -104,8 +104,8 @@ class SlurmExecutor(ScheduledExecutor[SlurmConfig]):
             self._watch(name)
             queue = self._rows()
         script = trial.path / "job.sbatch"
-        if script.exists() and sbatch.folder_line(trial) not in script.read_text():
-            return False  # the folder was moved or copied, and the job writes to the old place
+        if script.exists() and sbatch.folder_line(trial) not in script.read_text("utf-8"):
+            return _all_files_show(trial)  # it was moved or copied: the job writes to the old place
         if queue is None or name in queue:
             return True
         return trial.log.exists() or _accounted(name) is not None

@@ -88,6 +88,18 @@ def test_our_own_kill_suggests_nothing(result_of):
     assert (result.outcome, result.reason) == ("crashed", "Rank 1 exited with status 7.")
 
 
+@pytest.mark.parametrize(
+    "torchrun",
+    [
+        "E1225 08:55:34.1 138 torch/distributed/elastic/multiprocessing/api.py:986] failed (exit",
+        "WARNING:torch.distributed.elastic.multiprocessing.api:Sending process 7 closing signal",
+    ],
+)
+def test_an_unknown_failure_shows_the_programs_last_words_and_not_torchruns(result_of, torchrun):
+    result = result_of(log=f"no licence for this\n{torchrun}\n{summary(r1=3)}", exit_code=1)
+    assert (result.outcome, result.rank, result.lines) == ("crashed", 1, ["no licence for this"])
+
+
 def test_a_time_out_names_the_rank_that_fell_silent(result_of):
     ahead, behind = {"phase": "save", "updated_at": 9}, {"phase": "train", "updated_at": 5}
     result = result_of(ahead, behind, **TIMED_OUT)

@@ -61,6 +61,7 @@ LINES = {
         "ValueError: number of layers must be divisible by the pipeline size",
         "ValueError: num_attention_heads (12) must be a multiple of tensor_model_parallel_size",
         "pretrain_gpt.py: error: unrecognized arguments: --data-impl mmap",
+        "pretrain_gpt.py: error: argument --normalization: invalid choice: 'rms'",
         "ncclInvalidUsage: Multiple Ranks are using the same GPU",
         *(f"[{code}] error" for code in ("NCC_EBVF030", "NCC_EVRF007", "NCC_EXTP003")),
         "[NCC_EXTP004] error",
@@ -100,6 +101,7 @@ LINES = {
         "ncclRemoteError: remote process exited or there was a network error",
         "BrokenPipeError: [Errno 32] Broken pipe",
         "KeyError: 'tokens'",
+        "python: can't open file '/home/pretrain_gpt.py': [Errno 2] No such file or directory",
         "bash: line 1: torchrun: command not found",
     ],
 }

@@ -116,6 +116,20 @@ def test_sacct_explains_a_job_that_left_no_word(slurm, work, monkeypatch, accoun
         assert finish(executor, trial).outcome == outcome
 
 
+def test_a_copied_folder_has_no_claim_on_a_job_but_keeps_a_finished_one(slurm, work):
+    def copy(name):
+        return type(trial)(shutil.copytree(trial.path, work / name))
+
+    trial = command_trial(work / "trial", pretrain())
+    slurm.executor(directives="--hold").submit(trial)
+    assert not slurm.executor().reattach(copy("early"))
+    slurm.say("scontrol", "release", *slurm.jobs("%i"))
+    wait_for(lambda: not slurm.active())
+    heir, late = slurm.executor(), copy("late")
+    assert heir.reattach(late)
+    assert finish(heir, late).outcome == "passed"
+
+
 def test_files_that_show_late_are_waited_for(slurm, work):
     trial = command_trial(work / "trial", pretrain())
     executor = slurm.executor(**{"file-lag-seconds": 600})
