@@ -18,6 +18,9 @@ SHAPE_FIELDS = ("num_layers", "hidden_size", "num_attention_heads")
 PIECES_DOUBT = 0.015
 """How much more another width may hold: the spread of the fragmentation estimate over traces."""
 
+SAME_NEED = 0.002
+"""A copy of a failed job that saves less than this, as by other heads, would fail too."""
+
 
 class Prospects:
     """Arrays have one entry for each row of the table."""
@@ -72,7 +75,7 @@ class Prospects:
         for trial in self.trials:
             rows &= ~self.rows_like(trial.job, list(self.table.settings))
         for trial in self.having("device-oom"):
-            as_full = self.need_mib >= self.calibration.trial_need_mib(trial) * rounding
+            as_full = self.need_mib >= self.calibration.trial_need_mib(trial) * (1 - SAME_NEED)
             rows &= ~(as_full & self.rows_like(trial.job, ("hidden_size", *LAYOUT_FIELDS)))
         return rows
 

@@ -126,7 +126,7 @@ def tpe_trials(setting: Setting, seeds: int) -> list[float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--stand-in", action="store_true", help="trace nothing")
-    parser.add_argument("--seeds", type=int, default=5, help="runs of TPE on each budget")
+    parser.add_argument("--seeds", type=int, default=1, help="runs of TPE on each budget")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     oracle = stand_in if args.stand_in else traced

@@ -92,6 +92,15 @@ def test_a_width_that_fragments_does_not_rule_out_the_others(machine, in_pieces)
     assert (found == table.parameters[0]) == in_pieces
 
 
+def test_a_failed_model_is_not_tried_again_with_other_heads(machine):
+    machine.memory = 1.1
+    write_sweep(tolerance=0, trials=30, budget={"gpus": 2, "mem": "40G"}, search={})
+    sweep("run small.yaml")
+    failed = [trial.job for trial in trials() if not trial.passed]
+    shapes = {(job.model.num_layers, job.model.hidden_size, job.tp, job.pp) for job in failed}
+    assert len(shapes) == len(failed) > 1
+
+
 def test_the_edge_is_found_by_passes_and_failures_alone(machine):
     """As with a command whose log has no memory lines."""
 
