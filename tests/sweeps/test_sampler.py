@@ -69,23 +69,25 @@ def test_after_a_failure_nothing_that_needs_more_is_tried(machine):
 @pytest.mark.parametrize("in_pieces", [True, False])
 def test_a_width_that_fragments_does_not_rule_out_the_others(machine, in_pieces):
     """A job just below the best fails first. Only a failure with room to spare leaves doubt."""
-    write_sweep(tolerance=0)
+    space = SMALL["search"] | {"tensor-model-parallel-size": [2]}
+    write_sweep(search=space)
     table = true_table(machine)
     best = table.job(0)
     leaner = table.device_mib < table.device_mib[table.parameters == table.parameters[0]].min()
     unlucky = table.take(leaner & (table.column("hidden_size") != best.model.hidden_size))
     unlucky = unlucky.job(int(unlucky.device_mib.argmax()))
+    shape = ("num_layers", "hidden_size", "num_attention_heads")
 
     def fragments(request):
-        if request.job.model.hidden_size == unlucky.model.hidden_size:
+        if all(request.job.settings()[name] == unlucky.settings()[name] for name in shape[:2]):
             peak_mib = estimate(request.job, request.cluster).peak_allocated_mib
             failed = {"requested_mib": 0, "allocated_mib": peak_mib} if in_pieces else None
             return {"outcome": "device-oom", "failed_allocation": failed}
         return None
 
     machine.fault = fragments
-    shape = ("num_layers", "hidden_size", "num_attention_heads", "tensor_model_parallel_size")
-    write_sweep(tolerance=0, start_with=[{name: unlucky.settings()[name] for name in shape}])
+    first = {name: unlucky.settings()[name] for name in shape}
+    write_sweep(search=space, tolerance=0, start_with=[first])
     sweep("run small.yaml")
     assert outcomes()[0] == "device-oom"
     found = sweep("show runs/small --json").json["best"]["parameters"]
