@@ -6,6 +6,7 @@ import codecs
 import csv
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -22,6 +23,7 @@ Rows = Iterator[tuple[int, list[Any]]]
 
 MOST_LABELS = 10_000
 LONGEST_LINE = 2**24  # characters
+NO_LABEL = re.compile(r"|nan|-?inf|#n/a|#[\w/]+[!?]", re.IGNORECASE)  # as tables write a gap
 JSON_LINES = (".jsonl", ".json", ".ndjson")
 
 
@@ -67,10 +69,14 @@ class Table:
         if suffix in JSON_LINES:
             rows = self._from_objects()
         else:
-            rows = self._from_rows(self._tsv() if suffix == ".tsv" else self._csv())
+            first = next((text for text in self._lines() if text.strip()), "")
+            quoted_header = isinstance(self.label, str) and first.startswith('"')
+            literal = suffix == ".tsv" and not quoted_header
+            rows = self._from_rows(self._tsv() if literal else self._csv(first))
         for line, cells in rows:
-            if not _label(cells[-1]):
-                raise self._error(line, "the label is empty. Add it, or remove the line.")
+            if NO_LABEL.fullmatch(label := _label(cells[-1])):
+                problem = f"the label is {label or 'empty'}"
+                raise self._error(line, f"{problem}. Give it one, or remove the line.")
             empty = False
             yield line, cells
         if empty:
@@ -121,16 +127,16 @@ class Table:
         for line, text in enumerate(self._lines(), 1):
             yield line, text.rstrip("\r\n").split("\t")
 
-    def _csv(self) -> Rows:
-        """Spreadsheets in many countries separate with semicolons."""
-        first = next((text for text in self._lines() if text.strip()), "")
+    def _csv(self, first: str) -> Rows:
+        """Spreadsheets in many countries separate with semicolons, and may say so on line 1."""
         delimiter = max(",;\t", key=re.sub(r'"[^"]*"', "", first).count)
         csv.field_size_limit(LONGEST_LINE)
         reader = csv.reader(self._lines(), delimiter=delimiter, strict=True, skipinitialspace=True)
         line = 1
         try:
             for cells in reader:
-                yield line, cells
+                if not (line == 1 and first.startswith("sep=")):
+                    yield line, cells
                 line = reader.line_num + 1
         except csv.Error as error:
             raise self._error(line, f"{error}. Check its quotes; it may be cut short.") from None
@@ -159,5 +165,7 @@ codecs.register_error(_MARK, lambda error: ("\0", error.end))  # type: ignore[at
 
 
 def _label(cell: Any) -> str:
-    """A data frame writes the label 1 as 1.0."""
-    return re.sub(r"^(-?\d+)\.0*$", r"\1", str(cell).strip())
+    """A data frame writes the label 1 as 1.0, and NumPy as 1.0e+00."""
+    label = unicodedata.normalize("NFKC", str(cell)).strip()
+    decimal = re.fullmatch(r"-?\d+(\.\d*|(\.\d*)?e[+-]\d\d)", label, re.IGNORECASE)
+    return str(int(float(label))) if decimal and float(label).is_integer() else label
