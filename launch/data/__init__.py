@@ -51,7 +51,6 @@ def finetune_settings(options: dict[str, Any], fixed: Settings) -> Settings:
         found["num_labels"] = len(finetuning.labels()) or 2
     if finetuning.model and "num_layers" not in fixed:
         found |= encoder.shape(finetuning.model)
-        found["seq_length"] = min(128, found["max_position_embeddings"])
     return found
 
 

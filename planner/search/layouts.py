@@ -33,7 +33,13 @@ from planner.search.rows import (
     refuse_too_many,
     where,
 )
-from planner.search.space import SEQUENCES_PER_GPU, SHAPE_FIELDS, TOKENS_PER_STEP, Space
+from planner.search.space import (
+    CLASSIFIER_BATCH,
+    SEQUENCES_PER_GPU,
+    SHAPE_FIELDS,
+    TOKENS_PER_STEP,
+    Space,
+)
 
 NEED_SHARDING = ("use_precision_aware_optimizer", "overlap_param_gather", "fp8_param_gather")
 
@@ -134,12 +140,14 @@ def _with_global_batch(space: Space, layouts: Layouts) -> Layouts:
     if space.sets("micro_batch_size"):
         return batched
     rows = batched.arrays
-    near = rows["global_batch_size"] <= MOST_BATCH_ROUNDING * _wanted_batch(rows)
+    near = rows["global_batch_size"] <= MOST_BATCH_ROUNDING * _wanted_batch(batched)
     return batched.take(near | (rows["micro_batch_size"] == 1))
 
 
-def _wanted_batch(rows: Arrays) -> np.ndarray:
-    return np.maximum(TOKENS_PER_STEP // rows["seq_length"], SEQUENCES_PER_GPU * rows["gpus"])
+def _wanted_batch(layouts: Layouts) -> np.ndarray:
+    rows, classifier = layouts.arrays, layouts.common.get("num_labels")
+    usual = CLASSIFIER_BATCH if classifier else TOKENS_PER_STEP // rows["seq_length"]
+    return np.maximum(usual, SEQUENCES_PER_GPU * rows["gpus"])
 
 
 def with_usual_batch(layouts: Layouts) -> Layouts:
@@ -148,5 +156,5 @@ def with_usual_batch(layouts: Layouts) -> Layouts:
     interleaved = VIRTUAL in rows or any(layouts.common.get(name) for name in INTERLEAVING)
     # An interleaved schedule takes its micro-batches a pipeline's worth at a time.
     replicas = rows["gpus"] // (rows[TP] * rows[CP] * (1 if interleaved else rows[PP]))
-    batch = round_up(_wanted_batch(rows), rows["micro_batch_size"] * replicas)
+    batch = round_up(_wanted_batch(layouts), rows["micro_batch_size"] * replicas)
     return Layouts(layouts.common, rows | {"global_batch_size": batch})

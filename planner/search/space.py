@@ -18,6 +18,7 @@ SHAPE_FIELDS = ("num_layers", "hidden_size", "num_attention_heads")
 DEFAULT_SEQUENCE = {"gpt": 2048, "bert": 512}
 TOKENS_PER_STEP = 2**19  # GPT-3's batch for its small models (Brown et al. 2020, table 2.1)
 SEQUENCES_PER_GPU = 2
+CLASSIFIER_SEQUENCE, CLASSIFIER_BATCH = 128, 32  # as BERT was fine-tuned on GLUE
 MIN_UTILISATION = 0.10
 MOST_LAYERS = 1024
 SECONDS_A_DAY = 86_400
@@ -130,7 +131,8 @@ class Space:
     @property
     def sequences(self) -> Sequence[int]:
         positions = self.fixed.get("max_position_embeddings") or math.inf
-        return self.values("seq_length", [min(DEFAULT_SEQUENCE[self.family], positions)])
+        usual = CLASSIFIER_SEQUENCE if self.sets("num_labels") else DEFAULT_SEQUENCE[self.family]
+        return self.values("seq_length", [min(usual, positions)])
 
     def modern(self, cluster: Cluster) -> bool:
         """Whether Transformer Engine, and context and expert parallelism, are to be had."""
@@ -148,11 +150,12 @@ class Space:
     def held(self, cluster: Cluster) -> list[str]:
         """The defaults that stand in for what the user did not set, in words."""
         engine = self.modern(cluster)
+        batch = CLASSIFIER_BATCH if self.sets("num_labels") else "about 0.5M tokens"
         defaults = {
             ("fp16", "bf16"): "bf16" if cluster.device.bf16 else "fp16",
             ("seq_length",): f"sequence {self.sequences[0]:,}",
             ("vocab_size",): f"vocabulary {DEFAULT_VOCABULARY[self.family]:,}",
-            ("global_batch_size",): "a global batch of about 0.5M tokens and 2 sequences a device",
+            ("global_batch_size",): f"a global batch of {batch} and 2 sequences a device",
             ("transformer_impl", "spec", "use_legacy_models"): engine * "Transformer Engine layers",
             ("optimizer", "use_precision_aware_optimizer", "optimizer_cpu_offload"): (
                 "fp32 Adam on the device"

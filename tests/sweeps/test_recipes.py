@@ -58,6 +58,12 @@ def test_without_its_hardware_it_lists_the_full_jobs_and_trains_a_miniature(name
     assert scaling == [(gpus, "estimated") for gpus, _, _ in jobs if name == "bert-yelp"]
 
 
+def test_a_classifier_has_fine_tunings_batch_and_sequence_by_default():
+    ran = plan("--model bert-base --stack transformers --gpu T4 --gpus 2 --json -- --num-labels 2")
+    args = " ".join(ran.json["candidates"][0]["args"])
+    assert "--seq-length 128 --micro-batch-size 16 --global-batch-size 32" in args
+
+
 def with_data(name, path):
     Path("mine.yaml").write_text(recipe(name).read_text().replace("# data-path: ", path + " # "))
     return sweep("run mine.yaml")

@@ -133,7 +133,7 @@ def options(tmp_path):
 def test_the_job_takes_its_shape_from_the_model_and_its_classes_from_the_data(options):
     found = finetune_settings(options, {})
     assert (found["num_layers"], found["ffn_hidden_size"], found["vocab_size"]) == (2, 64, 99)
-    assert (found["num_labels"], found["seq_length"]) == (3, 128)
+    assert found["num_labels"] == 3
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import re
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,7 @@ def load_encoder(encoder: torch.nn.Module, path: Path) -> None:
 
 
 def _tensors(path: Path) -> dict[str, torch.Tensor]:
+    torch.serialization.add_safe_globals([Namespace])  # plain data: scripts save their options
     try:
         stored: Any = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:

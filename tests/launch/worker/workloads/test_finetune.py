@@ -178,7 +178,7 @@ def test_training_starts_from_an_encoder_checkpoint_in_nvidias_spelling(tmp_path
     }
     words = f"module.bert.{weights.WORDS}"
     stored[words] = torch.cat([stored[words], torch.zeros(6, 32)])
-    torch.save({"model": stored, "epoch": 3}, tmp_path / "encoder.pt")
+    torch.save({"model": stored, "epoch": 3, "args": Namespace(seed=1)}, tmp_path / "encoder.pt")
     options = mrpc[0] | {"encoder_checkpoint": str(tmp_path / "encoder.pt"), "epochs": 1}
     passed(tmp_path / "trial", finetune_request(options, "--lr 0", 1, {"micro_batch_size": 32}))
     saved = AutoModelForSequenceClassification.from_pretrained(tmp_path / "trial/checkpoint")
@@ -199,7 +199,6 @@ def test_an_encoder_checkpoint_runs_no_code_and_must_hold_the_whole_encoder(tmp_
     first = "encoder.layer.0.output.dense.bias"
     for stored, message in [
         (state | {"hook": MakesAFolder(tmp_path / "ran")}, "more than tensors"),
-        ({"model": state, "args": Namespace()}, "more than tensors"),
         ({name: tensor for name, tensor in state.items() if name != first}, f"has no {first}"),
         (state | {first: torch.zeros(7)}, r"has the shape \[7\], but `model` needs \[32\]"),
     ]:
