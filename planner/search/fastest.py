@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 
 from planner import flags, timing
 from planner.hardware import Cluster
@@ -13,7 +14,7 @@ from planner.search.layouts import layouts_of
 from planner.search.leaders import Leaders
 from planner.search.rows import Layouts
 from planner.search.space import SHAPE_FIELDS, Space
-from planner.search.table import Table
+from planner.search.table import Table, batches
 
 ROUNDING = 1 - 1e-9  # a tie is settled by memory, so it must not be lost to rounding
 
@@ -25,7 +26,7 @@ def fastest(space: Space, cluster: Cluster, count: int = 5) -> list[Job]:
 
 def race(space: Space, cluster: Cluster, leaders: Leaders, floor: float = 0) -> list[Job]:
     """Time every layout, and weigh only those that are fast enough to lead."""
-    for layouts in hopeful_layouts(space, cluster):
+    for layouts in chain.from_iterable(map(batches, hopeful_layouts(space, cluster))):
         job = flags.make_job(layouts.settings)
         step_ms = timing.step_ms(job, cluster)
         speed = job.tokens_per_step / step_ms * 1000

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from planner import neuron
 from planner.budget import MOST_GPUS
+from planner.estimator import evaluate
 from planner.hardware import Cluster
 from planner.job import Job
 from planner.parameters import total_parameters
@@ -18,6 +19,7 @@ from planner.search.space import Space
 
 WHOLE_NODES = 32  # past this many nodes, the counts that are tried are 3 to 6% apart
 COUNTS_AT_ONCE = 8
+LUCK = 1.2  # by how much a count may beat the utilisation of the powers of two around it
 MOST_FOR_THE_FLOOR = 2  # times the devices that have room, to reach the floor on utilisation
 
 
@@ -65,7 +67,21 @@ def fastest_on_each(space: Space, cluster: Cluster, counts: Sequence[int]) -> li
 
 
 def _least_devices(space: Space, cluster: Cluster) -> float:
-    """Fewer could not hold one copy of the model's state, or finish even at their peak rate."""
+    """Fewer could not hold one copy of the model's state, or finish in time."""
     job = plainest(space, cluster)
     to_hold = total_parameters(job) * sum(least_bytes(job)) / room_bytes(cluster)
-    return max(to_hold, devices_to_finish(job, space, cluster))
+    to_finish = devices_to_finish(job, space, cluster)
+    if to_finish > WHOLE_NODES * cluster.gpus_per_node and not space.sets("gpus"):
+        to_finish /= min(LUCK * _best_utilisation(space, cluster, to_finish), 1)
+    return max(to_hold, to_finish)
+
+
+def _best_utilisation(space: Space, cluster: Cluster, to_finish: float) -> float:
+    """On each power of two of nodes, from what would finish at the peak rate to what does."""
+    unhurried, best = replace(space, days=None, min_utilisation=0), 0.0
+    count = cluster.gpus_per_node * 2 ** int(math.log2(to_finish / cluster.gpus_per_node))
+    while count <= MOST_GPUS and count * best < 2 * to_finish:
+        for job in fastest_on_each(unhurried, cluster, [count]):
+            best = max(best, float(evaluate(job, replace(cluster, gpus=count)).utilisation))
+        count *= 2
+    return best or 1.0

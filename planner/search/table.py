@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -54,8 +54,7 @@ class Table:
     @classmethod
     def fitting(cls, layouts: Layouts, cluster: Cluster) -> Table:
         """Those of these complete and valid jobs that fit."""
-        parts = (part for alike in _alike(layouts) for part in alike.parts(JOBS_AT_ONCE))
-        tables = (cls.evaluate(part.common, part.arrays, cluster) for part in parts)
+        tables = (cls.evaluate(part.common, part.arrays, cluster) for part in batches(layouts))
         return cls.join([table.take(table.fits) for table in tables])
 
     @classmethod
@@ -107,6 +106,11 @@ class Table:
         """The biggest first, or the greatest `by`. Ties go to throughput, then to less memory."""
         first = np.broadcast_to(self.parameters if by is None else by, len(self))
         return self.take(np.lexsort((self.device_mib, -self.tokens_per_second, -1.0 * first)))
+
+
+def batches(layouts: Layouts) -> Iterator[Layouts]:
+    """Complete jobs, as many at a time as suits the estimator."""
+    return (part for alike in _alike(layouts) for part in alike.parts(JOBS_AT_ONCE))
 
 
 def _alike(layouts: Layouts) -> list[Layouts]:

@@ -63,6 +63,14 @@ def test_the_largest_size_equals_brute_force(seed, name, values):
     assert [job.settings()[name] for job in search.most(space, devices, name, 4)] == expected
 
 
+def test_a_deadline_that_takes_many_nodes_gets_the_first_count_that_meets_it():
+    model = "--num-layers 16 --hidden-size 4096 --num-attention-heads 32 --micro-batch-size 1"
+    space = replace(space_of(f"{model} --context-parallel-size 1"), tokens=1e12, days=2)
+    devices = cluster(gpus_per_node=8)
+    counts = [count for count in device_counts(devices) if count <= 2048]
+    assert search.fewest(space, devices) == search.fastest_on_each(space, devices, counts)[0]
+
+
 def test_a_depth_that_no_pipeline_divides_gets_uneven_stages():
     model = "--num-layers 61 --hidden-size 6144 --num-attention-heads 48"
     (job,) = search.fastest(space_of(f"{model} --tensor-model-parallel-size 1"), cluster(8), 1)
