@@ -42,8 +42,14 @@ def head_activations(job: Job) -> Num:
     tensors = 2  # the last norm's input and output
     if job.family == "bert":
         tensors += 3  # a dense layer's output, its GeLU's, and another norm's
-    tensors += 6 * (job.model.mtp_num_layers or 0)  # two norms' inputs, their join, a last norm
-    return hidden_states(job) * (tensors * job.element_bytes)
+    return hidden_states(job) * (tensors * job.element_bytes) + prediction_activations(job)
+
+
+def prediction_activations(job: Job) -> Num:
+    """Around each multi-token prediction layer: two norms' inputs, their join, and a last norm."""
+    if not job.model.mtp_num_layers:
+        return 0
+    return hidden_states(job) * (6 * job.model.mtp_num_layers * job.element_bytes)
 
 
 def earlier_losses(job: Job) -> Num:

@@ -39,6 +39,7 @@ def _layer(job: Job, attention: Block, mlp: Block) -> Layer:
     """The MLP's backward pass comes first, and frees what the MLP kept."""
     stream = hidden_states(job) * job.element_bytes  # the residual's gradient, or the layer's input
     backward = stream + np.maximum(mlp.working, stream + attention.working - mlp.kept)
+    backward = np.maximum(backward, 3 * stream)  # forward: a product, a sum, a stale gradient
     forward_only = stream + np.maximum(attention.forward_only, mlp.forward_only)
     return Layer(attention.kept + mlp.kept, backward, forward_only)
 

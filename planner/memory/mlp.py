@@ -74,6 +74,12 @@ def routed_rows(job: Job) -> Num:
     return rows * (capacity if training.moe_pad_expert_input_to_capacity else min(capacity, 1))
 
 
+def gathered_tokens(job: Job) -> Num:
+    """The all-gather dispatcher shows every rank every token of its experts' group, in bytes."""
+    ranks = job.ep * job.expert_tp
+    return (ranks > 1) * ranks * hidden_states(job) * job.element_bytes
+
+
 def expert_block(job: Job) -> Block:
     model, size = job.model, job.element_bytes
     tokens = job.tokens_per_microbatch / job.sequence_shards
@@ -96,9 +102,9 @@ def expert_block(job: Job) -> Block:
         "layernorm": {"norm output"},
     }
     moved = rows * model.hidden_size * size  # the tokens' gradient, on its way to the experts
-    if job.layout.moe_token_dispatcher_type == "allgather":  # every rank sees every token
-        moved = np.maximum(moved, tokens * job.ep * job.expert_tp * model.hidden_size * size)
     ungathered = 2 * moved / job.expert_tp * (job.expert_tp > 1)  # as sent, and as received
+    if job.layout.moe_token_dispatcher_type == "allgather":
+        moved, ungathered = np.maximum(moved, gathered_tokens(job)), 0
     return Block(
         saved=around_block(job) | routed | shared,
         backward=moved + largest([moved + ungathered, *_backward(job, rows, width, inside)]),

@@ -14,7 +14,7 @@ from planner.job import Job, Num
 from planner.memory import ends, overhead, segments, state
 from planner.memory.attention import scores, softmax_bytes
 from planner.memory.layers import Activations, activations, recomputed_fraction
-from planner.memory.mlp import routed_rows
+from planner.memory.mlp import gathered_tokens, routed_rows
 from planner.memory.tensors import Tensors, hidden_states, largest, total
 from planner.parameters import Matrix, Share, layer_matrices, mlp_matrices, share
 
@@ -106,7 +106,7 @@ def _training(
             * (np.maximum(output, head_matrix) + stream * job.sequence_shards),
         },
         "layer backward": {
-            "activations": in_flight,
+            "activations": in_flight + last * ends.prediction_activations(job),
             "layer working set": layers.backward,
             # In the chunk at hand, those inputs are still counted as activations.
             "routers' last inputs": _routers_leftovers(job, stage, mine)
@@ -232,9 +232,11 @@ def _reused_buffers(job: Job, device: Device, mine: Share) -> Num:
     size, shards = job.element_bytes, job.sequence_shards
     scratch = 0
     if job.stack != "megatron-lm-2021":
-        # One buffer serves local attention's scores and Megatron's own sequence gathers.
+        # One buffer serves local attention's scores and Megatron's own gathers.
         gathers = mine.last if job.transformer_engine else True
         scratch = (gathers & (shards > 1)) * hidden_states(job) * shards * size
+        if job.model.num_experts and job.layout.moe_token_dispatcher_type == "allgather":
+            scratch = np.maximum(scratch, (mine.expert_layers > 0) * gathered_tokens(job))
         if kernels.attention(job, device) == "local":
             scratch = np.maximum(scratch, scores(job) * size)
     if not ends.keeps_output_gradient(job):

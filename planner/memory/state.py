@@ -29,7 +29,8 @@ def optimized_parameters(job: Job, share: Share) -> Num:
         return share.parameters
     instances = job.layout.num_distributed_optimizer_instances
     dense = (share.parameters - share.in_experts) / (job.dp * job.cp)
-    return (dense + share.in_experts / job.expert_dp) * instances
+    copies = np.where(job.ep > 1, job.expert_dp, job.dp * job.cp)  # else they pass for dense
+    return (dense + share.in_experts / copies) * instances
 
 
 def master_weight_bytes(job: Job) -> int:
