@@ -16,7 +16,7 @@ from planner.memory.tensors import Tensors, added, largest, total
 from planner.parameters import total_parameters
 
 ERROR = {"standard": 0.012, "advanced": 0.08, "neuron": 0.25}
-"""How far a peak may be out. The first two cover nine in ten measured runs (docs/accuracy.md);
+"""How far a peak may be out. With `OUTSIDE_ERROR`, the first two cover every measured run;
 nothing has been measured for Neuron."""
 
 OUTSIDE_ERROR = 0.25

@@ -93,8 +93,9 @@ def _core_inputs(job: Job, device: Device, column: Num, output: Num) -> Tensors:
     changed = model.qk_layernorm or model.position_embedding_type in ("rope", "yarn")
     if model.qk_layernorm:
         inputs = queries + keys
-        if model.normalization == "LayerNorm" and not job.transformer_engine:  # it keeps views
-            inputs = grouped * (queries + (not checkpointed) * (queries + keys + values))
+        if model.normalization == "LayerNorm":  # it keeps views
+            alone = (grouped | job.transformer_engine) & (not checkpointed)
+            inputs = grouped * queries + alone * (queries + keys + values)
         kept["query and key norm inputs"] = column * inputs
     if checkpointed:
         regrouped = grouped * queries * (model.attention_output_gate + (not changed))
@@ -120,9 +121,11 @@ def _stored_scores(
     wide = 4 if job.softmax_in_fp32 else size
     fused, softmax = kernels.fused_softmax(job, device), softmax_bytes(job, device)
     saved_bytes = softmax + (1 + size if dropout else np.where(softmax > size, size, 0))
-    # The fused softmax works out its gradient in place. Torch's holds its output, the incoming
-    # gradient, their product and the result.
-    backward = np.where(fused, size, np.maximum(size, 4 * wide - saved_bytes))
+    # The fused softmax works out its gradient in place, but for Apex's padded one. Torch's holds
+    # its output, the incoming gradient, their product and the result.
+    padded = job.family == "bert" and not job.legacy_layers
+    held = np.where(fused, (2 + padded) * size, 4 * wide)
+    backward = np.maximum(size, held - saved_bytes)
     forward = 2 * size + (softmax > size) * 2 * wide  # evaluation has no dropout
     queries, keys, _ = head_widths(job)
     saved = {
@@ -135,7 +138,11 @@ def _stored_scores(
         # Torch's softmax keeps its mask, and a layer that is given none makes its own.
         saved["causal mask"] = ~fused * (1.0 - given_mask) * job.training.seq_length**2
     # The fused one peaks earlier, while the output's gradient and the values are still there.
-    return saved, count * backward + np.where(backward > size, -output, output), count * forward
+    return (
+        saved,
+        count * backward + np.where(backward > size, -output, output),
+        count * forward + 2 * output,
+    )
 
 
 def _tiled_scores(job: Job, device: Device, output: Num, qkv: Num) -> tuple[Tensors, Num, Num]:

@@ -26,7 +26,9 @@ def loss_bytes(job: Job) -> tuple[int, int]:
     upcast = working if working > size else 0
     # The compiled loss, and the plain one of 2023, subtract the maximum into a new tensor.
     shifted = working if form == "native" or job.stack == "megatron-lm-2023" else 0
-    return max(size + upcast + shifted, biased), working
+    # Python still holds the last prediction head's logits, beside their copy.
+    predicted = size if job.model.mtp_num_layers and upcast else 0
+    return max(size + upcast + shifted, biased) + predicted, working
 
 
 def embedding_forward(job: Job) -> Num:

@@ -267,7 +267,8 @@ def _blocks(job: Job, device: Device, mine: Share) -> list[Num]:
         activations.append(routed_rows(job) * job.model.hidden_size)
     blocks = [largest(activations) * size, mine.last * ends.logits(job) * ends.loss_bytes(job)[1]]
     if kernels.stores_scores(job, device):
-        blocks.append(scores(job) * softmax_bytes(job, device))
+        wide = softmax_bytes(job, device)
+        blocks += [scores(job) * wide, scores(job) * (size * (wide > size))]
     # One weight's gradient; without a buffer, all of them, flattened for the all-reduce.
     buffered = kernels.has_gradient_buffer(job)
     return [*blocks, (state.largest_matrix(job, mine) if buffered else mine.parameters) * size]

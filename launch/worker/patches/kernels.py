@@ -17,7 +17,6 @@ from launch.worker.devices.ledger import Ledger
 from launch.worker.patches import megatron, provide_module, replace, wrap
 
 COMPILED = {
-    "activations": ["squared_relu"],
     "fusions.fused_bias_dropout": [
         "bias_dropout_add_fused_train",
         "bias_dropout_add_fused_inference",
@@ -129,6 +128,11 @@ def _compiled_functions(undo: ExitStack, ledger: Ledger) -> None:
     loss = megatron("fusions.fused_cross_entropy")
     wrap(undo, loss, "calculate_predicted_logits", with_copy)
     wrap(undo, loss, "calculate_gradients", fused(ledger))
+
+    def activation(plain: Callable[..., Tensor], x: Tensor) -> Tensor:
+        return OneKernel.apply(ledger, inspect.unwrap(plain), lambda output: [], x)
+
+    wrap(undo, megatron("activations"), "squared_relu", activation)
 
     def gate(plain: Callable[..., Tensor], attention: Any, x: Tensor, gate: Tensor) -> Tensor:
         function = partial(inspect.unwrap(plain), attention)
