@@ -161,7 +161,7 @@ class Table:
 
 # A decoder reads ahead, so its own error has no line. This leaves a NUL on the line at fault.
 _MARK = "goingbig-mark"
-codecs.register_error(_MARK, lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK, lambda error: ("\0", error.end))
 
 
 def _label(cell: Any) -> str:
