@@ -7,6 +7,7 @@ with log lines of its own.
 from __future__ import annotations
 
 import argparse
+import os
 import random
 import shutil
 import subprocess
@@ -115,6 +116,7 @@ def main() -> int:
         subprocess.run([sys.executable, "-m", "goingbig.cli.sweep", "report", name], check=True)
         figures = [
             ("build", time.perf_counter() - began, 15, "s"),
+            ("build, CPU", sum(os.times()[2:4]), 15, "s"),
             ("size", folder.leaderboard.stat().st_size / 1e6, 10, "MB"),
         ]
         if program := shutil.which("chromium"):
