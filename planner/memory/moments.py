@@ -16,7 +16,7 @@ from planner.memory.attention import scores, softmax_bytes
 from planner.memory.layers import Activations, activations, recomputed_fraction
 from planner.memory.mlp import gathered_tokens, routed_rows
 from planner.memory.tensors import Tensors, hidden_states, largest, total
-from planner.parameters import Matrix, Share, layer_matrices, mlp_matrices, share
+from planner.parameters import Matrix, Share, layer_matrices, share
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def timeline(job: Job, cluster: Cluster, stage: Num) -> Timeline:
     moments = {"build": _building(job, mine, held, since_first_step)}
     moments |= {name: held.training | tensors for name, tensors in training.items()}
     moments |= {name: held.resting | tensors for name, tensors in resting.items()}
-    moments["load"] = _loading(job, mine)
+    moments["load"] = {}  # read in place; what must be joined goes to the host if room is short
     caching = cluster.device.kind != "neuron"
     tails = segments.tails(state.separate_tensors(job, mine) if caching else ())
     always = held.always | {"allocator rounding": tails.allocated} | since_first_step
@@ -211,20 +211,6 @@ def _resting(job: Job, stage: Num, mine: Share, layers: Activations) -> dict[str
         "evaluation": {"activations": forward + mask},
         "save": spent,  # tensors go straight to the host
     }
-
-
-def _loading(job: Job, mine: Share) -> Tensors:
-    """A checkpoint is read in place, but SwiGLU's first matrix is stored as two and joined."""
-    if not job.model.swiglu or job.legacy_layers:
-        return {}
-    up, _ = mlp_matrices(job, job.ffn_size / job.tp)
-    joined = mine.dense_layers * up.weights + mine.in_experts * 2 / 3
-    optimizer = (
-        0
-        if job.layout.use_distributed_optimizer
-        else state.master_weight_bytes(job) + state.moment_bytes(job)
-    )
-    return {"joined shards": joined * (job.element_bytes + optimizer)}
 
 
 def _reused_buffers(job: Job, device: Device, mine: Share) -> Num:

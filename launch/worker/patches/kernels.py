@@ -208,6 +208,8 @@ def _checkpoints(undo: ExitStack, ledger: Ledger) -> None:
     wrap(undo, writer, "prepare_write_data", on_host)
     wrap(undo, FileSystemWriter, "write_data", on_host)
     wrap(undo, FileSystemReader, "read_data", on_host)
+    # SwiGLU's two halves are joined on the device only while it has room.
+    wrap(undo, megatron("dist_checkpointing.serialization"), "apply_factory_merges", on_host)
 
     def resize(plain: Callable[..., Any], storage: torch.UntypedStorage, nbytes: int) -> Any:
         """Selective recompute drops a tensor by emptying its storage, which is no operator."""

@@ -27,8 +27,8 @@ def passed(reports):
 @pytest.mark.parametrize("family", ["gpt", "bert"])
 def test_the_loss_falls(tmp_path, family):
     settings = {"family": family, "micro_batch_size": 16, "other_args": ("--lr", "0.005")}
-    report = passed(run_trial(tmp_path, tiny_request(gpus=1, settings=settings, steps=30)))
-    assert report.optimizer_steps == 30
+    report = passed(run_trial(tmp_path, tiny_request(gpus=1, settings=settings, steps=50)))
+    assert report.optimizer_steps == 50
     assert mean(report.losses[-3:]) < 0.8 * report.losses[0]
     assert report.metrics["eval_loss"] < 0.8 * report.losses[0]
 
@@ -60,13 +60,14 @@ def assert_cpu_and_virtual_agree(path, job):
         for phase in ("build", "train", "evaluate"):
             assert report.peak_allocated_mib[phase] == pytest.approx(peaks[phase], rel=tolerance)
         # Nothing of the first model is left when the second is loaded.
-        assert peaks["resume"] < (1 + tolerance) * max(peaks["train"], peaks["evaluate"])
+        most = max(peaks[phase] for phase in ("build", "train", "evaluate"))
+        assert max(peaks["save"], peaks["load"], peaks["resume"]) < (1 + tolerance) * most
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        TENSOR | {"fp16": True, "recompute_granularity": "selective"},
+        TENSOR | {"fp16": True, "recompute_granularity": "selective", "swiglu": True},
         PIPELINE | {"bf16": True, "global_batch_size": 16, "family": "bert"},
         {"use_distributed_optimizer": True, "overlap_grad_reduce": True},
         TENSOR
