@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from launch.trial import DeviceName, Request
 from launch.worker.devices.base import process_group
@@ -16,6 +18,8 @@ from launch.worker.devices.operators import MATRIX_PRODUCTS
 from launch.worker.devices.stand_in import StandIn, limit_bytes
 from launch.worker.patches import gloo
 from launch.worker.place import Place
+
+COLLECTIVE = re.compile("reduce|gather|scatter|alltoall|broadcast")  # results come first in each
 
 
 class Cpu(StandIn):
@@ -40,4 +44,17 @@ def compute(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any])
     """Half-precision products go through fp32: as tensor cores add, and far faster on a CPU."""
     if operator in MATRIX_PRODUCTS and args[0].dtype in (torch.float16, torch.bfloat16):
         return operator(*(matrix.float() for matrix in args), **kwargs).to(args[0].dtype)
+    if operator.namespace == "c10d" and COLLECTIVE.search(operator.name()):
+        return _on_copies(operator, args, kwargs)
     return operator(*args, **kwargs)
+
+
+def _on_copies(collective: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Gloo's threads let go of their tensors some time later, so peaks would vary between runs."""
+    copies = tree_map_only(torch.Tensor, lambda tensor: tensor.data.clone(), args)
+    result = collective(*copies, **kwargs)
+    work = result[-1] if isinstance(result, tuple) else result
+    work.wait()
+    for output, copy in zip(tree_leaves(args[0]), tree_leaves(copies[0]), strict=True):
+        output.data.copy_(copy)
+    return result
