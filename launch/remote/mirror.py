@@ -23,7 +23,7 @@ class Mirror:
         for key in (*self._report_keys(), *[ending] * ended):
             content = (self._trial.path / key).read_bytes()
             if self._sent.get(key) != content:
-                self._results.put(self._trial.path / key, key)
+                self._results.write(key, content)
                 self._sent[key] = content
         if self._node.count > 1:  # a supervisor ends its ranks when another node has failed
             self.fetch_the_others("nodes/")

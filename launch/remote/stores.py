@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
 
 class Store(Protocol):
-    def put(self, path: Path, key: str) -> None: ...
+    def put(self, path: Path, key: str) -> None:
+        """A file that no longer changes: S3's client reads its size and its bytes apart."""
+
+    def write(self, key: str, content: bytes) -> None: ...
 
     def get(self, key: str, path: Path) -> None: ...
 
@@ -45,10 +50,19 @@ class FolderStore:
         self.root = root
 
     def put(self, path: Path, key: str) -> None:
+        with self._draft(key) as draft:
+            shutil.copyfile(path, draft)
+
+    def write(self, key: str, content: bytes) -> None:
+        with self._draft(key) as draft:
+            draft.write_bytes(content)
+
+    @contextmanager
+    def _draft(self, key: str) -> Iterator[Path]:
         target = self.root / key
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = target.with_name(f".draft-{os.urandom(4).hex()}")
-        shutil.copyfile(path, draft)
+        yield draft
         draft.replace(target)
 
     def get(self, key: str, path: Path) -> None:
