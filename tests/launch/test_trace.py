@@ -60,12 +60,13 @@ def test_what_cannot_be_traced_is_refused(args, gpu, words):
 
 
 def test_it_fails_where_the_allocator_would_and_not_at_the_peak_or_the_reserve():
-    roomy = trace_stage(job(LOCAL), cluster(), 0)
-    outside = estimate(job(LOCAL), cluster()).stages[0].parts_mib["CUDA context"]
+    recomputed = job(f"{LOCAL} --recompute-granularity full")
+    roomy = trace_stage(recomputed, cluster(), 0)
+    outside = estimate(recomputed, cluster()).stages[0].parts_mib["CUDA context"]
     assert traced_peak_mib(roomy) < roomy.device_mib - outside < roomy.peak_reserved_mib
 
     def runs_out(memory_mib):
-        return trace_stage(job(LOCAL), with_memory(cluster(), memory_mib), 0).failed_allocation
+        return trace_stage(recomputed, with_memory(cluster(), memory_mib), 0).failed_allocation
 
     assert not runs_out(roomy.device_mib)
     assert runs_out(outside + traced_peak_mib(roomy) + 1)

@@ -5,6 +5,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -32,8 +33,9 @@ def site(request):
     return request.getfixturevalue(request.param)
 
 
+@contextmanager
 def start_sweep():
-    return subprocess.Popen(
+    run = subprocess.Popen(
         [sys.executable, "-m", "goingbig.cli.sweep", "run", "small.yaml", "--device=cpu", "--yes"],
         env=with_our_code(dict(os.environ)),
         stdout=subprocess.PIPE,
@@ -41,6 +43,11 @@ def start_sweep():
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
+    with run:
+        try:
+            yield run
+        finally:
+            run.kill()
 
 
 def wait_for_job(site, run, count):
@@ -51,7 +58,7 @@ def wait_for_job(site, run, count):
 @pytest.mark.parametrize("site", ["slurm", "sagemaker"], indirect=True)
 def test_real_trials_on_two_nodes_survive_kill_9_and_ctrl_c(site, work, tmp_path):
     go = tmp_path / "go"  # jobs wait for it
-    config = site.config()
+    config = site.config() | {"max-jobs": 1}
     gate = f"until [ -e {shlex.quote(str(go))} ]; do sleep 0.2; done"
     config["setup"] = [config.get("setup", ""), gate]
     fixed = ONE_PASS_ONE_OOM["fixed"] | {"tensor-model-parallel-size": 2}

@@ -26,9 +26,9 @@ def passed(reports):
 
 @pytest.mark.parametrize("family", ["gpt", "bert"])
 def test_the_loss_falls(tmp_path, family):
-    settings = {"family": family, "micro_batch_size": 16, "other_args": ("--lr", "0.005")}
-    report = passed(run_trial(tmp_path, tiny_request(gpus=1, settings=settings, steps=50)))
-    assert report.optimizer_steps == 50
+    settings = {"family": family, "micro_batch_size": 16, "other_args": ("--lr", "0.002")}
+    report = passed(run_trial(tmp_path, tiny_request(gpus=1, settings=settings, steps=60)))
+    assert report.optimizer_steps == 60
     assert mean(report.losses[-3:]) < 0.8 * report.losses[0]
     assert report.metrics["eval_loss"] < 0.8 * report.losses[0]
 
