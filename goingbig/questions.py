@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from goingbig import sources
+from goingbig.api import Flags
 from planner import flags
 from planner.budget import Budget
 from planner.errors import InputError, did_you_mean
@@ -23,7 +24,6 @@ from planner.sizes import parse_count
 if TYPE_CHECKING:
     from planner.formats import Source
 
-Flags = str | Sequence[str] | Mapping[str, Any]
 MOST_CHOICES = 100
 ANY_CARD = "any"
 

@@ -12,13 +12,6 @@ from planner.job import Job
 Evidence = Literal["estimated", "traced", "cpu", "device"]
 Verdict = Literal["fits", "tight", "too-big", "unknown"]
 
-EVIDENCE_IN_WORDS: dict[Evidence, str] = {
-    "estimated": "arithmetic; nothing was run",
-    "traced": "the real code ran at full size on shape-only tensors; no GPU, loss or checkpoint",
-    "cpu": "real training on CPU ranks under an enforced budget, with a real checkpoint",
-    "device": "real training on the accelerators, with a real checkpoint",
-}
-
 TOKENS_PER_PARAMETER = 20
 """The compute-optimal ratio of Hoffmann et al. (2022)."""
 

@@ -19,9 +19,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from launch.folder import write_atomically
-from planner.estimate import EVIDENCE_IN_WORDS, Evidence
+from planner.estimate import Evidence
 from reports.commands import Command
 from reports.redact import Redactor
+from reports.wording import EVIDENCE_IN_WORDS
 
 if TYPE_CHECKING:
     from reports.plots.canvas import Plot

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from planner import flags, pipeline
+from planner.estimate import Evidence
 from planner.hardware import Cluster
 from planner.job import Job
 from planner.sizes import format_mib
@@ -13,6 +14,12 @@ from planner.sizes import format_mib
 if TYPE_CHECKING:
     from launch.trial import Allocation, Result
 
+EVIDENCE_IN_WORDS: dict[Evidence, str] = {
+    "estimated": "arithmetic; nothing was run",
+    "traced": "the real code ran at full size on shape-only tensors; no GPU, loss or checkpoint",
+    "cpu": "real training on CPU ranks, with a real checkpoint",
+    "device": "real training on the accelerators, with a real checkpoint",
+}
 _ESTIMATED_OUTCOMES = {"passed": "fits", "device-oom": "too-big", "cancelled": "unsure"}
 _OUTCOMES = {
     "device-oom": "ran out of device memory",
@@ -37,6 +44,10 @@ _PHASES = {
     "load": "loading its checkpoint",
     "resume": "resuming",
 }
+
+
+def evidence_in_words(grade: Evidence) -> str:
+    return f"{grade}: {EVIDENCE_IN_WORDS[grade]}"
 
 
 def outcome_in_a_word(result: Result) -> str:
@@ -68,8 +79,8 @@ def model_in_words(job: Job) -> str:
     model = job.model
     experts = f", {model.num_experts} experts" if model.num_experts else ""
     return (
-        f"{job.family.upper()}, {model.num_layers} layers, hidden size {model.hidden_size:,}, "
-        f"{model.num_attention_heads} heads{experts}"
+        f"{job.family.upper()}, {counted(model.num_layers, 'layer')}, "
+        f"hidden size {model.hidden_size:,}, {counted(model.num_attention_heads, 'head')}{experts}"
     )
 
 
@@ -97,9 +108,9 @@ def layout_in_words(job: Job) -> str:
 def _uneven_stages(job: Job) -> Iterator[str]:
     layout = job.layout
     if first := layout.decoder_first_pipeline_num_layers:
-        yield f"{_layers(first)} on the first stage"
+        yield f"{counted(first, 'layer')} on the first stage"
     if last := layout.decoder_last_pipeline_num_layers:
-        yield f"{_layers(last)} on the last stage"
+        yield f"{counted(last, 'layer')} on the last stage"
     ends = ["embedding"] * layout.account_for_embedding_in_pipeline_split
     ends += ["loss"] * layout.account_for_loss_in_pipeline_split
     if ends:
@@ -111,12 +122,12 @@ def _uneven_stages(job: Job) -> Iterator[str]:
 def _recompute(job: Job, unit: str) -> str:
     training = job.training
     if training.recompute_granularity == "full" and training.recompute_method == "block":
-        return f"full recompute of {_layers(training.recompute_num_layers or 1)} a {unit}"
+        return f"full recompute of {counted(training.recompute_num_layers or 1, 'layer')} a {unit}"
     return f"{training.recompute_granularity} recompute" if training.recompute_granularity else ""
 
 
-def _layers(count: int) -> str:
-    return f"{count} layer{'s' * (count != 1)}"
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def batch_in_words(job: Job) -> str:

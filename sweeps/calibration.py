@@ -13,6 +13,7 @@ import numpy as np
 from planner.errors import InputError
 from planner.hardware import Cluster
 from planner.job import Job, Num
+from reports.wording import counted
 from sweeps.folder import SweepFolder
 from sweeps.trial import Prediction, Trial
 
@@ -116,7 +117,7 @@ def calibrated(cluster: Cluster, path: Path) -> Cluster:
     corrections = [f"allocated memory {learnt.overall - 1:+.1%}"]
     corrections += [f"{extra_mib:+,.0f} MiB beside it"] if round(extra_mib) else []
     corrections += [f"step time {step_factor - 1:+.0%}"] if step_factor != 1 else []
-    source = f"{len(trials)} trial{'s' * (len(trials) > 1)} in {path} ({manifest.evidence})"
+    source = f"{counted(len(trials), 'trial')} in {path} ({manifest.evidence})"
     return replace(
         cluster,
         peak_factor=learnt.overall,

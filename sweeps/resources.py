@@ -13,6 +13,7 @@ from launch.trial import Request
 from planner.hardware import MIB
 from planner.job import Job
 from planner.sizes import format_mib
+from reports.wording import counted
 from sweeps import standings
 from sweeps.file import SweepFile
 from sweeps.folder import SweepFolder
@@ -98,6 +99,6 @@ def worst_case(
     retried = f", each tried up to {attempts} times," if file.retries else ""
     cap = f" It stops before {file.device_hours:g} device-hours." if file.device_hours else ""
     return (
-        f"The worst case is {attempts * hours:,.1f} instance-hours{of}, if {jobs:,} "
-        f"job{'s' * (jobs > 1)}{retried} all run to their time limit.{cap}"
+        f"The worst case is {attempts * hours:,.1f} instance-hours{of}, if "
+        f"{counted(jobs, 'job')}{retried} all run to their time limit.{cap}"
     )

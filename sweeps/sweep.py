@@ -12,6 +12,7 @@ from planner.estimator import estimate
 from planner.sizes import format_count, format_mib
 from reports.leaderboard import write_leaderboard
 from reports.records import Role, SweepRecord
+from reports.wording import counted
 from sweeps import conclusion, resources, standings
 from sweeps.candidates import Candidates
 from sweeps.folder import SweepFolder
@@ -66,7 +67,7 @@ class Sweep:
 
     def run(self) -> SweepRecord:
         if count := len(self._runner.trials):
-            self._watcher.note(f"Resuming, with {count} trial{'s' * (count > 1)} in the folder.")
+            self._watcher.note(f"Resuming, with {counted(count, 'trial')} in the folder.")
         self._agree_on_cost()
         self._runner.adopt()
         try:

@@ -9,6 +9,7 @@ from goingbig.checks import Check
 from goingbig.cli import next_steps, sections, text
 from planner.estimate import Estimate
 from planner.sizes import format_count, format_mib
+from reports.wording import evidence_in_words
 
 if TYPE_CHECKING:
     from planner.formats import Source
@@ -19,7 +20,7 @@ MOST_STAGES = 8
 def screen(check: Check) -> list[str]:
     question, found = check.question, check.estimate
     context = [
-        ("Evidence", sections.evidence(found.evidence)),
+        ("Evidence", evidence_in_words(found.evidence)),
         ("Assumed", found.cluster.assumption),
         *sections.job_facts(found),
         *sections.running(question, found),

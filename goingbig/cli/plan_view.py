@@ -11,13 +11,13 @@ from goingbig.documents import cost
 from planner.estimate import Estimate
 from planner.instances import hosts
 from planner.sizes import format_count, format_mib
-from reports.wording import layout_in_words, model_in_words
+from reports.wording import evidence_in_words, layout_in_words, model_in_words
 
 Columns = dict[str, Callable[[Estimate], str]]
 
 
 def screen(plan: Plan) -> list[str]:
-    context = text.facts([("Evidence", sections.evidence("estimated")), *facts(plan).items()])
+    context = text.facts([("Evidence", evidence_in_words("estimated")), *facts(plan).items()])
     notes = "\n".join(map(text.paragraph, plan.notes))
     if least := plan.smallest:
         leanest = sections.job_facts(least)[plan.space.has_one_model :]

@@ -7,16 +7,12 @@ from collections.abc import Iterable
 from goingbig.cli import text
 from goingbig.documents import cost
 from goingbig.questions import Question
-from planner.estimate import EVIDENCE_IN_WORDS, TOKENS_PER_PARAMETER, Estimate, Evidence
+from planner.estimate import TOKENS_PER_PARAMETER, Estimate
 from planner.sizes import format_count, format_mib
 from reports.wording import batch_in_words, layout_in_words, model_in_words
 
 MOST_PARTS = 9
 BAR_WIDTH = 24
-
-
-def evidence(grade: Evidence) -> str:
-    return f"{grade}: {EVIDENCE_IN_WORDS[grade]}"
 
 
 def figure(value: float) -> str:

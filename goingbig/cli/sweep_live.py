@@ -13,12 +13,18 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from goingbig.cli import text
-from goingbig.cli.sweep_view import evidence_in_words, near
+from goingbig.cli.sweep_view import near
 from launch.trial import RankReport, Result
 from planner.errors import InputError
 from planner.job import Job
 from planner.sizes import format_count, format_mib
-from reports.wording import allocation_in_words, outcome_in_a_word, split_in_words
+from reports.wording import (
+    allocation_in_words,
+    counted,
+    evidence_in_words,
+    outcome_in_a_word,
+    split_in_words,
+)
 from sweeps.folder import SweepFolder
 from sweeps.setting import Setting
 from sweeps.trial import Trial
@@ -119,7 +125,7 @@ def _title(trial: Trial) -> str:
 
 
 def _describe(job: Job) -> str:
-    shape = f"{job.model.num_layers} layers x {job.model.hidden_size}"
+    shape = f"{counted(job.model.num_layers, 'layer')} x {job.model.hidden_size}"
     batch = f"batch {job.training.micro_batch_size} of {job.global_batch}"
     return f"{shape}, {split_in_words(job)}, {batch}"
 

@@ -8,12 +8,11 @@ from typing import Any
 
 from goingbig.cli import text
 from planner import flags
-from planner.estimate import EVIDENCE_IN_WORDS, Evidence
 from planner.sizes import format_count, format_mib
 from reports.records import Objective, SweepRecord, TrialRecord
 from reports.redact import Redactor
 from reports.tradeoffs import Scale, front, scaling
-from reports.wording import learning_rate, outcome_in_a_word
+from reports.wording import evidence_in_words, learning_rate, outcome_in_a_word
 from sweeps.folder import SweepFolder
 
 RECOMPUTE = {"full": "full", "selective": "sel.", None: "none"}
@@ -51,10 +50,6 @@ def near(path: Path | str) -> str:
     """Relative to the working folder, if it lies within it."""
     here = Path.cwd()
     return str(Path(path).relative_to(here) if Path(path).is_relative_to(here) else path)
-
-
-def evidence_in_words(grade: Evidence) -> str:
-    return f"{grade}: {EVIDENCE_IN_WORDS[grade]}"
 
 
 def to_json(record: SweepRecord) -> dict[str, Any]:
