@@ -13,7 +13,7 @@ import numpy as np
 
 from launch.data import corpus, has_data_path, shards
 from launch.trial import Request
-from launch.worker.patches import alone
+from launch.worker.patches import alone, do_nothing
 from launch.worker.workloads.data import MaskedPairs, NextWords, Sample, Source, Split
 from planner import flags
 from planner.job import Job
@@ -39,15 +39,24 @@ class Corpus:
         from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
         job, batch = request.job, int(request.job.global_batch)
+        train, valid, _ = shares = corpus.split(job)
+
+        class WithoutTestPart(GPTDatasetConfig):
+            """No trial reads that part, and Megatron loops for ever if it has no document."""
+
+            split_matrix = property(
+                lambda _: [(0, train), (train, train + valid), None], do_nothing
+            )
+
         samples = (request.train_samples or 0) + (request.steps + SPARE_STEPS) * batch
         # The corpus is already tokens. Documents are packed, so their end needs no token either.
         tokenizer = SimpleNamespace(vocab_size=job.vocabulary, eod=None, unique_identifiers={})
         with _index_cache(job) as cache:
-            config = GPTDatasetConfig(
+            config = WithoutTestPart(
                 random_seed=request.seed,
                 sequence_length=job.training.seq_length,
                 blend=corpus.blend(job),
-                split=",".join(f"{share:.17f}" for share in corpus.split(job)),
+                split=",".join(f"{share:.17f}" for share in shares),
                 path_to_cache=cache,
                 tokenizer=tokenizer,
                 reset_position_ids=False,
@@ -55,7 +64,6 @@ class Corpus:
                 eod_mask_loss=False,
                 create_attention_mask=False,
             )
-            config.split_matrix[2] = None  # no trial reads the test part, which may be empty
             sizes = [samples, batch, 0]
             built = BlendedMegatronDatasetBuilder(GPTDataset, sizes, lambda: True, config).build()
             self.datasets: dict[Split, Any] = {"train": built[0], "valid": built[1]}

@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 import torch
+from torch.utils.cpp_extension import include_paths
 
 from launch.worker.devices import allocator
 from launch.worker.devices.allocator import CachingAllocator, least_limit, replay
@@ -24,7 +25,8 @@ def random_events(seed, count=400):
 
 
 def test_its_sizes_are_those_of_torchs_header():
-    header = (Path(torch.__file__).parent / "include/c10/core/AllocatorConfig.h").read_text()
+    paths = [Path(folder, "c10/core/AllocatorConfig.h") for folder in include_paths()]
+    header = next(path for path in paths if path.exists()).read_text()
     sizes = {name: int(size) for name, size in re.findall(r"size_t (k\w+) = (\d+);", header)}
     assert sizes["kMinBlockSize"] == allocator.MIN_BLOCK
     assert sizes["kSmallSize"] == allocator.SMALL_SIZE
