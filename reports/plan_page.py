@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from planner.estimate import TOKENS_PER_PARAMETER, Estimate
+from planner.estimate import Estimate
 from planner.sizes import format_count, format_mib
 from reports import commands, wording
 from reports.ceiling import size_ceiling, speed_ceiling
@@ -41,9 +41,7 @@ def write_plan_page(
 ) -> None:
     """`estimates` come best first, with any verdict. Days are for `tokens`, if given."""
     best = estimates[0]
-    amount = (
-        f"{format_count(tokens)} tokens" if tokens else f"{TOKENS_PER_PARAMETER} tokens a parameter"
-    )
+    amount = wording.tokens_in_words(tokens)
     rows = [_row(place, found, tokens) for place, found in enumerate(estimates, 1)]
     stated = {name: text for name, text in (facts or {}).items() if text}
     section = Section(
@@ -140,16 +138,7 @@ def _row(place: int, found: Estimate, tokens: float | None) -> Row:
         ("Host memory", f"{format_mib(found.host_mib)} a node"),
         ("Checkpoint", format_mib(found.checkpoint_mib)),
     ]
-    stages = [("Stage", "Layers", "Parameters", "At rest", "Peak", "In all", "Peaks at")] + [
-        (
-            str(index),
-            str(stage.layers),
-            format_count(stage.parameters),
-            *map(format_mib, (stage.resident_mib, stage.peak_allocated_mib, stage.device_mib)),
-            stage.peak_moment,
-        )
-        for index, stage in enumerate(found.stages)
-    ]
+    stages = wording.stage_table(found)
     return Row(
         cells=cells,
         details=[("facts", "", facts), ("table", "Memory by stage", stages), flags_detail(job)],

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from planner import flags, pipeline
-from planner.estimate import Evidence
+from planner.estimate import TOKENS_PER_PARAMETER, Estimate, Evidence
 from planner.hardware import Cluster
 from planner.job import Job
-from planner.sizes import format_mib
+from planner.sizes import format_count, format_mib
 
 if TYPE_CHECKING:
     from launch.trial import Allocation, Result
@@ -140,6 +140,28 @@ def job_in_lines(job: Job, parameters: int) -> list[str]:
         f"{model_in_words(job)}: {parameters:,} parameters",
         f"{layout_in_words(job)}; {batch_in_words(job)}",
     ]
+
+
+def stage_table(found: Estimate) -> list[tuple[str, ...]]:
+    """A header, and a row for each stage."""
+    rows = [
+        (
+            str(index),
+            str(stage.layers),
+            format_count(stage.parameters),
+            *map(format_mib, (stage.resident_mib, stage.peak_allocated_mib, stage.device_mib)),
+            stage.peak_moment,
+        )
+        for index, stage in enumerate(found.stages)
+    ]
+    return [("Stage", "Layers", "Parameters", "At rest", "Peak", "In all", "Peaks at"), *rows]
+
+
+def tokens_in_words(tokens: float | None) -> str:
+    """How long training is."""
+    if tokens:
+        return f"{format_count(tokens)} tokens"
+    return f"{TOKENS_PER_PARAMETER} tokens a parameter"
 
 
 def budget_in_words(cluster: Cluster) -> str:

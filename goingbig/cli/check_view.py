@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from goingbig.checks import Check
 from goingbig.cli import next_steps, sections, text
 from planner.estimate import Estimate
-from planner.sizes import format_count, format_mib
-from reports.wording import evidence_in_words
+from planner.sizes import format_mib
+from reports.wording import evidence_in_words, stage_table
 
 if TYPE_CHECKING:
     from planner.formats import Source
@@ -59,18 +59,9 @@ def _stages(found: Estimate) -> str:
     if len(stages) == 1:
         return ""
     ends = {0, 1, stages.index(found.fullest), len(stages) - 1}
-    header = ("Stage", "Layers", "Parameters", "At rest", "Peak", "In all", "Peaks at")
-    rows = [
-        (
-            str(index),
-            str(stage.layers),
-            format_count(stage.parameters),
-            *map(format_mib, (stage.resident_mib, stage.peak_allocated_mib, stage.device_mib)),
-            stage.peak_moment,
-        )
-        for index, stage in enumerate(stages)
-        if len(stages) <= MOST_STAGES or index in ends
-    ]
+    header, *rows = stage_table(found)
+    if len(stages) > MOST_STAGES:
+        rows = [rows[index] for index in sorted(ends)]
     return "\n".join(text.table([header, *rows], left=(0, 6)))
 
 

@@ -11,7 +11,7 @@ from goingbig.documents import cost
 from planner.estimate import Estimate
 from planner.instances import hosts
 from planner.sizes import format_count, format_mib
-from reports.wording import evidence_in_words, layout_in_words, model_in_words
+from reports.wording import evidence_in_words, layout_in_words, model_in_words, tokens_in_words
 
 Columns = dict[str, Callable[[Estimate], str]]
 
@@ -82,7 +82,7 @@ def _ranking(plan: Plan) -> str:
         lines += [line, *(text.paragraph(more, "     ") for more in _details(plan, found) if more)]
     legend = "MFU is model FLOPs utilisation."
     if "Days" in columns:
-        legend += f" Days are for {sections.training_tokens(plan.question)}."
+        legend += f" Days are for {tokens_in_words(plan.question.space.tokens)}."
     return "\n".join([*lines, "", text.paragraph(legend)])
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from goingbig.cli import text
 from goingbig.documents import cost
 from goingbig.questions import Question
-from planner.estimate import TOKENS_PER_PARAMETER, Estimate
+from planner.estimate import Estimate
 from planner.sizes import format_count, format_mib
-from reports.wording import batch_in_words, layout_in_words, model_in_words
+from reports.wording import batch_in_words, layout_in_words, model_in_words, tokens_in_words
 
 MOST_PARTS = 9
 BAR_WIDTH = 24
@@ -21,13 +21,6 @@ def figure(value: float) -> str:
 
 def duration(milliseconds: float) -> str:
     return f"{figure(milliseconds / 1000)} s" if milliseconds >= 1000 else f"{milliseconds:.0f} ms"
-
-
-def training_tokens(question: Question) -> str:
-    tokens = question.space.tokens
-    return (
-        f"{format_count(tokens)} tokens" if tokens else f"{TOKENS_PER_PARAMETER} tokens a parameter"
-    )
 
 
 def has_a_length(question: Question) -> bool:
@@ -48,7 +41,7 @@ def running(question: Question, found: Estimate) -> list[tuple[str, str]]:
     tokens, unit = question.space.tokens, "core" if found.cluster.device.kind == "neuron" else "GPU"
     training = (
         f"{figure(found.days(tokens))} days and {figure(found.gpu_hours(tokens))} {unit}-hours "
-        f"for {training_tokens(question)}"
+        f"for {tokens_in_words(tokens)}"
     )
     if (total := cost(question, found)) is not None:
         training += f"; costs {figure(total)} at {question.price:g} a {unit}-hour"
