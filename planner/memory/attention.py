@@ -90,7 +90,11 @@ def _core_inputs(job: Job, device: Device, column: Num, output: Num) -> Tensors:
     # The three are views of the first matrix's output wherever they can be, and one view keeps all
     # of it alive, also beside queries and keys that were rotated or normalised.
     grouped, checkpointed = keys < queries, "core_attn" in job.recomputed_modules
-    changed = model.qk_layernorm or model.position_embedding_type in ("rope", "yarn")
+    rotary = model.position_embedding_type in ("rope", "yarn")
+    changed = model.qk_layernorm or rotary
+    if rotary and not (job.transformer_engine and job.training.apply_rope_fusion):
+        positions = job.training.seq_length / job.cp  # for the queries, and again for the keys
+        kept["cosines and sines"] = positions * job.head_size * (4 * job.element_bytes)
     if model.qk_layernorm:
         inputs = queries + keys
         if model.normalization == "LayerNorm":  # it keeps views

@@ -51,13 +51,16 @@ def _forward_only(job: Job, inside: Tensors) -> Num:
 def dense_block(job: Job) -> Block:
     rows, width = job.tokens_per_microbatch, job.ffn_size / job.tp
     inside = _inside(job, rows, width)
-    recomputed = set(inside) if "mlp" in job.recomputed_modules else set()
+    rerun: Tensors = {}
+    if "mlp" in job.recomputed_modules:
+        rerun = inside | {"rerun's output": hidden_states(job) * job.element_bytes}
+    recomputed = set(rerun)
     if job.transformer_engine and "mlp" in job.recomputed_modules:
         recomputed.add("norm output")  # the Engine's norm is part of the first matrix
     if not job.transformer_engine and "layernorm" in job.recomputed_modules:
         recomputed.add("norm output")
     return Block(
-        saved=around_block(job) | inside,
+        saved=around_block(job) | inside | rerun,
         backward=largest(_backward(job, rows, width, inside)),
         forward_only=_forward_only(job, inside),
         recomputed=frozenset(recomputed),

@@ -45,10 +45,14 @@ def apply(undo: ExitStack, job: Job, card: Device, ledger: Ledger) -> None:
 
 
 def _joined_norms(initialise: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
-    """A norm that is part of the next matrix cannot be recomputed. The experts' stands alone."""
+    """A norm that is part of the next matrix cannot be recomputed alone. The experts' can."""
     initialise(layer, *args, **kwargs)
     layer.recompute_input_layernorm = False
     layer.recompute_pre_mlp_layernorm &= layer.is_moe_layer
+    if layer.recompute_mlp and not layer.is_moe_layer:  # then it is recomputed with its matrix
+        norm, mlp = layer.pre_mlp_layernorm.forward, layer.mlp.forward
+        layer.pre_mlp_layernorm.forward = lambda x: x
+        layer.mlp.forward = lambda x, *args, **kwargs: mlp(norm(x), *args, **kwargs)
 
 
 def _new_buffer(shape: list[int], dtype: torch.dtype, name: str) -> Tensor:
