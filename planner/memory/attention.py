@@ -95,15 +95,19 @@ def _core_inputs(job: Job, device: Device, column: Num, output: Num) -> Tensors:
     if rotary and not (job.transformer_engine and job.training.apply_rope_fusion):
         positions = job.training.seq_length / job.cp  # for the queries, and again for the keys
         kept["cosines and sines"] = positions * job.head_size * (4 * job.element_bytes)
+    # With fewer groups than ranks, that output is first gathered from all of them.
+    gathered = (model.num_attention_heads + 2 * job.query_groups) * job.head_size
+    whole = np.where(job.query_groups < job.tp, gathered, queries + keys + values)
     if model.qk_layernorm:
         inputs = queries + keys
         if model.normalization == "LayerNorm":  # it keeps views
             alone = (grouped | job.transformer_engine) & (not checkpointed)
-            inputs = grouped * queries + alone * (queries + keys + values)
+            inputs = grouped * queries + alone * whole
         kept["query and key norm inputs"] = column * inputs
     if checkpointed:
         regrouped = grouped * queries * (model.attention_output_gate + (not changed))
-        return kept | {"copies": column * (changed * (queries + keys) + regrouped)}
+        copies = changed * (queries + keys) + regrouped
+        return kept | {"queries, keys and values": column * whole, "copies": column * copies}
     if not kernels.stores_scores(job, device):  # the Engine makes the three contiguous
         return kept
     viewed = np.logical_not(grouped | job.transformer_engine)
