@@ -70,11 +70,12 @@ def _of_hugging_face(job: Job, cluster: Cluster, mine: Share) -> Timeline:
 def _building(job: Job, mine: Share, held: state.State, later: Tensors) -> Tensors:
     """The distributed optimizer moves the weights into buffers, and so briefly has them twice.
 
-    It takes one chunk at a time, and its experts apart from the rest.
+    It takes one chunk at a time, and under expert parallelism its experts apart from the rest.
     """
     moved = 0
     if job.layout.use_distributed_optimizer and job.stack == "megatron-core":
-        most = np.maximum(mine.in_experts, mine.parameters - mine.in_experts)
+        apart = (job.ep > 1) * mine.in_experts
+        most = np.maximum(apart, mine.parameters - apart)
         moved = most * job.element_bytes / pipeline.virtual_stages(job)
     to_come = later | {name: held.always[name] for name in ("master weights", "optimizer moments")}
     return {name: -size for name, size in to_come.items()} | {"weights": moved}
