@@ -135,6 +135,8 @@ def _stored_scores(
     held = np.where(fused, (2 + padded) * size, 4 * wide)
     backward = np.maximum(size, held - saved_bytes)
     forward = 2 * size + (softmax > size) * 2 * wide  # evaluation has no dropout
+    if job.model.softmax_type != "vanilla":  # a copy of the scores, with one more key
+        forward = forward + softmax
     queries, keys, _ = head_widths(job)
     saved = {
         "attention scores": count * saved_bytes,

@@ -80,18 +80,24 @@ def activations(job: Job, device: Device, stage: Num, share: Share) -> Activatio
     attention = attention_block(
         job, device, with_mask * job.training.create_attention_mask_in_dataloader
     )
-    dense = expert = _under_recompute(job, _layer(job, attention, dense_block(job)), chunk_layers)
+    whole_dense = whole_expert = _layer(job, attention, dense_block(job))
+    dense = expert = _under_recompute(job, whole_dense, chunk_layers)
     backward, forward_only = dense.backward, dense.forward_only
     if job.model.num_experts:
-        expert = _under_recompute(job, _layer(job, attention, expert_block(job)), chunk_layers)
+        whole_expert = _layer(job, attention, expert_block(job))
+        expert = _under_recompute(job, whole_expert, chunk_layers)
         has_dense, has_experts = share.dense_layers > 0, share.expert_layers > 0
         backward = np.maximum(has_dense * backward, has_experts * expert.backward)
         forward_only = np.maximum(has_dense * forward_only, has_experts * expert.forward_only)
 
     at_loss, in_flight = pipeline.held_in_flight(job, stage, dense.kept, expert.kept)
     if job.model.mtp_num_layers:
+        if job.training.recompute_method == "block":  # which Megatron leaves out for these layers
+            dense, expert = whole_dense, whole_expert
         more_dense, more_experts = prediction_layers(job)
         predicting = share.last * (more_dense * dense.kept + more_experts * expert.kept)
         at_loss = at_loss + predicting
-        in_flight = np.maximum(in_flight, at_loss)
+        # Their backward pass comes first, and has a working set of its own.
+        working = np.where(more_experts > 0, expert.backward, dense.backward)
+        in_flight = np.maximum(in_flight, at_loss + share.last * (working - backward))
     return Activations(at_loss, in_flight, at_loss / passes, backward, forward_only)

@@ -83,6 +83,16 @@ def gathered_tokens(job: Job) -> Num:
     return (ranks > 1) * ranks * hidden_states(job) * job.element_bytes
 
 
+def _summing_outputs(job: Job, outputs: Num) -> Num:
+    """Ranks add up their experts' outputs in the router's precision, which takes a wider copy."""
+    wide = {None: 0, "fp32": 4, "fp64": 8}[job.training.moe_router_dtype]
+    if wide <= job.element_bytes:
+        return 0
+    gathers = job.layout.moe_token_dispatcher_type == "allgather"
+    ranks = job.expert_tp * (job.ep if gathers else 1)
+    return (ranks > 1) * outputs * (1 + wide / job.element_bytes * (1 + 1 / ranks))
+
+
 def expert_block(job: Job) -> Block:
     model, size = job.model, job.element_bytes
     tokens = job.tokens_per_microbatch / job.sequence_shards
@@ -108,9 +118,11 @@ def expert_block(job: Job) -> Block:
     ungathered = 2 * moved / job.expert_tp * (job.expert_tp > 1)  # as sent, and as received
     if job.layout.moe_token_dispatcher_type == "allgather":
         moved, ungathered = np.maximum(moved, gathered_tokens(job)), 0
+    summing = _summing_outputs(job, moved)
     return Block(
         saved=around_block(job) | routed | shared,
-        backward=moved + largest([moved + ungathered, *_backward(job, rows, width, inside)]),
-        forward_only=_forward_only(job, inside) + 2 * moved,
+        backward=moved
+        + largest([moved + ungathered, summing, *_backward(job, rows, width, inside)]),
+        forward_only=_forward_only(job, inside) + moved + np.maximum(moved, summing),
         recomputed=frozenset().union(*(by_module.get(m, ()) for m in job.recomputed_modules)),
     )

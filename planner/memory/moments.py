@@ -256,6 +256,8 @@ def _blocks(job: Job, device: Device, mine: Share) -> list[Num]:
     if kernels.stores_scores(job, device):
         wide = softmax_bytes(job, device)
         blocks += [scores(job) * wide, scores(job) * (size * (wide > size))]
+        if job.model.softmax_type != "vanilla":  # one more key makes one more size
+            blocks.append(scores(job) * wide)
     # One weight's gradient; without a buffer, all of them, flattened for the all-reduce.
     buffered = kernels.has_gradient_buffer(job)
     return [*blocks, (state.largest_matrix(job, mine) if buffered else mine.parameters) * size]
