@@ -28,7 +28,9 @@ def loss_bytes(job: Job) -> tuple[int, int]:
     shifted = working if form == "native" or job.stack == "megatron-lm-2023" else 0
     # Python still holds the last prediction head's logits, beside their copy.
     predicted = size if job.model.mtp_num_layers and upcast else 0
-    return max(size + upcast + shifted, biased) + predicted, working
+    # The compiled loss gives a bf16 gradient, which an fp32 job widens again.
+    rounded = 2 if form == "native" and not upcast else 0
+    return max(size + upcast + shifted + rounded, biased) + predicted, working
 
 
 def embedding_forward(job: Job) -> Num:

@@ -83,13 +83,14 @@ def gathered_tokens(job: Job) -> Num:
     return (ranks > 1) * ranks * hidden_states(job) * job.element_bytes
 
 
-def _summing_outputs(job: Job, outputs: Num) -> Num:
+def _summing_outputs(job: Job, rows: Num) -> Num:
     """Ranks add up their experts' outputs in the router's precision, which takes a wider copy."""
     wide = {None: 0, "fp32": 4, "fp64": 8}[job.training.moe_router_dtype]
     if wide <= job.element_bytes:
         return 0
     gathers = job.layout.moe_token_dispatcher_type == "allgather"
     ranks = job.expert_tp * (job.ep if gathers else 1)
+    outputs = gathered_tokens(job) if gathers else rows * job.model.hidden_size * job.element_bytes
     return (ranks > 1) * outputs * (1 + wide / job.element_bytes * (1 + 1 / ranks))
 
 
@@ -118,7 +119,7 @@ def expert_block(job: Job) -> Block:
     ungathered = 2 * moved / job.expert_tp * (job.expert_tp > 1)  # as sent, and as received
     if job.layout.moe_token_dispatcher_type == "allgather":
         moved, ungathered = np.maximum(moved, gathered_tokens(job)), 0
-    summing = _summing_outputs(job, moved)
+    summing = _summing_outputs(job, rows)
     return Block(
         saved=around_block(job) | routed | shared,
         backward=moved
