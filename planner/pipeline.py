@@ -91,6 +91,11 @@ def chunks_on(job: Job, stage: Num) -> Iterator[tuple[Num, Num]]:
         yield (end - start) * (chunk < chunks), experts * (chunk < chunks)
 
 
+def embedding_is_alone(job: Job) -> Num:
+    """Whether the model's first chunk has no layer."""
+    return not _is_regular(job) and _layers_before(job, 1, 0) == 0
+
+
 def layers_on(job: Job, stage: Num) -> Num:
     if not _is_regular(job):
         return sum(layers for layers, _ in chunks_on(job, stage))

@@ -147,7 +147,10 @@ def _beside_layers(job: Job, device: Device, stage: Num, mine: Share, passes: Nu
     """What micro-batches in flight hold outside the layers."""
     states = hidden_states(job)
     masks = pipeline.passes_with_data(job, stage)
-    held = ends.attention_mask(job) * np.where(_keeps_mask(job, device), masks, masks > 0)
+    kept = _keeps_mask(job, device)
+    if job.family == "gpt":  # whose later chunks get no mask
+        kept = kept & np.logical_not(pipeline.embedding_is_alone(job))
+    held = ends.attention_mask(job) * np.where(kept, masks, masks > 0)
     if job.model.hidden_dropout:
         held = held + mine.first * pipeline.passes_through_embedding(job) * states
     spent = _spent_inputs(job, mine, np.minimum(pipeline.virtual_stages(job), 2))
