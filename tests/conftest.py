@@ -5,8 +5,11 @@ import os
 import subprocess
 import sysconfig
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
+
+from tests.support.tools import require
 
 
 def pytest_configure():
@@ -37,6 +40,8 @@ def cuda_devices():
 
 def pytest_runtest_setup(item):
     """`@pytest.mark.gpu` needs one GPU, and `@pytest.mark.gpu(2)` two."""
+    if item.get_closest_marker("newest"):
+        require(find_spec("megatron.training"), "the newest megatron-core, on Python 3.12")
     if marker := item.get_closest_marker("gpu"):
         (needed,) = marker.args or (1,)
         if cuda_devices() < needed:

@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -68,8 +67,6 @@ with contextlib.ExitStack() as undo:
 
 @pytest.mark.newest
 def test_megatrons_own_parser_accepts_them():
-    if not find_spec("megatron.training"):
-        pytest.skip("needs a megatron-core that ships megatron.training")
     jobs = ("--fp16", "--bf16 --lr-warmup-samples 9", "--bf16 --train-iters 99 --lr-warmup-iters 9")
     lines = [
         args_of(f"{each} --transformer-impl local", again) for each in jobs for again in (0, 1)
