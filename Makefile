@@ -6,6 +6,7 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+COMPILE := $(BIN)/python -m compileall -q goingbig planner launch sweeps reports
 TESTS ?= not slow
 
 .PHONY: run test install lint lock
@@ -35,10 +36,11 @@ $(BIN)/pip:
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into $(VENV). The first time takes a few minutes."
 	$(INSTALL) --constraint constraints.txt --editable .
-	@$(BIN)/python -m compileall -q goingbig planner launch sweeps reports
+	@$(COMPILE)
 	@touch $@
 
 $(VENV)/.with-%: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into $(VENV), with the $* tools. The first time takes a few minutes."
 	$(INSTALL) --constraint constraints.txt --editable ".[$*]"
+	@$(COMPILE)
 	@touch $@ $(VENV)/.installed
