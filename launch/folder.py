@@ -6,6 +6,7 @@ import errno
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,15 +15,21 @@ from launch.trial import Ending, RankReport, Request, Result
 READS = 3
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never half of either."""
+@contextmanager
+def drafted(path: Path, name: str = "") -> Iterator[Path]:
+    """A file to write, which then replaces `path`. A reader never sees half of either."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft = path.with_name(name or f".{path.name}.{os.getpid()}")
     try:
-        draft.write_text(text, encoding="utf-8")
+        yield draft
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with drafted(path) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 def _numbered_files(folder: Path) -> Iterator[bytes]:

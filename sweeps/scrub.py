@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from launch.folder import TrialFolder
+from launch.folder import TrialFolder, drafted
 from launch.trial import Result
 from reports.redact import MASK, Redactor
 
@@ -30,13 +30,11 @@ def _scrub_log(log: Path, secrets: list[bytes]) -> None:
         if not (secrets and any(s in block for block in _blocks(source) for s in secrets)):
             return
         source.seek(0)
-        draft = log.with_name(f".{log.name}.draft")
-        with draft.open("wb") as target:
+        with drafted(log, f".{log.name}.draft") as draft, draft.open("wb") as target:
             for block in _blocks(source):
                 for secret in secrets:
                     block = block.replace(secret, MASK.encode())
                 target.write(block)
-    draft.replace(log)
 
 
 def _blocks(source: BinaryIO) -> Iterator[bytes]:

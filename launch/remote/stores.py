@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
+
+from launch.folder import drafted
 
 
 class Store(Protocol):
@@ -35,10 +36,8 @@ def fetch(store: Store, key: str, root: Path) -> None:
     path = root / key
     if root.resolve() not in path.resolve().parents:
         return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    store.get(key, draft)
-    draft.replace(path)
+    with drafted(path) as draft:
+        store.get(key, draft)
 
 
 def files_under(root: Path) -> dict[str, Path]:
@@ -57,13 +56,8 @@ class FolderStore:
         with self._draft(key) as draft:
             draft.write_bytes(content)
 
-    @contextmanager
-    def _draft(self, key: str) -> Iterator[Path]:
-        target = self.root / key
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".draft-{os.urandom(4).hex()}")
-        yield draft
-        draft.replace(target)
+    def _draft(self, key: str) -> AbstractContextManager[Path]:
+        return drafted(self.root / key, f".draft-{os.urandom(4).hex()}")  # hosts' pids may agree
 
     def get(self, key: str, path: Path) -> None:
         shutil.copyfile(self.root / key, path)
