@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from launch import devices, neuron, processes, ranks, sharing
+from launch import devices, interrupts, neuron, processes, ranks, sharing
 from launch.command.run import CommandRun
 from launch.folder import TrialFolder
 from launch.launcher import Launcher
@@ -61,7 +61,7 @@ class Supervisor:
 
     def run(self, part: Part = "all") -> Ending:
         processes.adopt_orphans()
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in interrupts.SIGNALS:
             signal.signal(number, self._on_signal)
         if self.request.device == "neuron":
             os.environ.update(neuron.environment(self.trial))

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +12,7 @@ import typer
 
 from goingbig.cli import text
 from goingbig.cli.common import new_app, print_json, run
+from launch import interrupts
 from planner.errors import InputError
 from sweeps.recipes import recipe, recipes
 
@@ -126,7 +125,7 @@ def run_command(
             return
         from sweeps.sweep import run_sweep
 
-        with _interrupted_by(signal.SIGTERM, signal.SIGHUP):
+        with interrupts.like_ctrl_c():  # so that the trials are cancelled
             record = run_sweep(setting, folder, terminal, retry_failed)
     print()
     text.show(screen(record, folder))
@@ -192,19 +191,6 @@ def report(
         raise InputError(f"{output} is a folder. Give -o a file, such as {output}/report.html.")
     write_leaderboard(output, records)
     print(f"Wrote {output}")
-
-
-@contextmanager
-def _interrupted_by(*signals: signal.Signals) -> Iterator[None]:
-    """End on these as on Ctrl-C, by cancelling the trials. Under nohup, SIGHUP stays ignored."""
-    fatal = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
-    for number in fatal:
-        signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)
 
 
 def main(args: Sequence[str] | None = None) -> None:
