@@ -131,7 +131,7 @@ def _overheads_mib(job: Job, cluster: Cluster, stage: Num, line: Timeline) -> Te
 
 def _stages(job: Job, cluster: Cluster, line: Timeline, overheads: Tensors) -> tuple[Stage, ...]:
     totals = {name: line.lasting + total(tensors) for name, tensors in line.moments.items()}
-    layers = pipeline.layers_on(job, np.arange(job.pp))
+    layers, largest_block = pipeline.layers_on(job, np.arange(job.pp)), largest(line.blocks)
 
     def one(index: int) -> Stage:
         def at(value: Num, unit: float = 1) -> float:
@@ -144,7 +144,7 @@ def _stages(job: Job, cluster: Cluster, line: Timeline, overheads: Tensors) -> t
         alive = added(line.always, line.moments[moment])
         parts = {name: at(size, unit) for name, size in alive.items()}
         parts |= {name: at(size) for name, size in overheads.items()}
-        cached = overhead.cached_mib(peak, at(largest(line.blocks), MIB)) + parts["segment ends"]
+        cached = overhead.cached_mib(peak, at(largest_block, MIB)) + parts["segment ends"]
         return Stage(
             parameters=int(at(line.share.parameters)),
             layers=int(at(layers)),

@@ -64,6 +64,11 @@ def fuses_weight_gradients(job: Job) -> bool:
     )
 
 
+def has_weight_buffer(job: Job) -> bool:
+    """Whether the weights are moved into flat buffers, to be gathered there."""
+    return job.layout.use_distributed_optimizer and job.stack == "megatron-core"
+
+
 def has_gradient_buffer(job: Job) -> bool:
     """Whether gradients live in one lasting buffer, not in a tensor for each parameter."""
     layout = job.layout

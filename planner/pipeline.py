@@ -105,6 +105,11 @@ def layers_on(job: Job, stage: Num) -> Num:
     return chunk * virtual_stages(job)
 
 
+def chunk_layers(job: Job, stage: Num) -> Num:
+    """On average, over the stage's chunks."""
+    return layers_on(job, stage) / virtual_stages(job)
+
+
 def expert_layers_on(job: Job, stage: Num) -> Num:
     if not job.model.num_experts:
         return 0

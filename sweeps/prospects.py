@@ -10,10 +10,9 @@ import numpy as np
 
 from planner.job import Job
 from planner.search import Table
+from planner.search.space import SHAPE_FIELDS
 from sweeps.calibration import LAYOUT_FIELDS, Calibration
 from sweeps.trial import Trial
-
-SHAPE_FIELDS = ("num_layers", "hidden_size", "num_attention_heads")
 
 PIECES_DOUBT = 0.015
 """How much more another width may hold: the spread of the fragmentation estimate over traces."""

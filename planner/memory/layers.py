@@ -74,7 +74,7 @@ def _under_recompute(job: Job, layer: Layer, chunk_layers: Num) -> Layer:
 
 
 def activations(job: Job, device: Device, stage: Num, share: Share) -> Activations:
-    chunk_layers = pipeline.layers_on(job, stage) / pipeline.virtual_stages(job)
+    chunk_layers = pipeline.chunk_layers(job, stage)
     passes = pipeline.chunks_in_flight(job, stage)
     with_mask = pipeline.passes_with_data(job, stage) / passes
     attention = attention_block(

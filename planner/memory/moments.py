@@ -73,7 +73,7 @@ def _building(job: Job, mine: Share, held: state.State, later: Tensors) -> Tenso
     It takes one chunk at a time, and under expert parallelism its experts apart from the rest.
     """
     moved = 0
-    if job.layout.use_distributed_optimizer and job.stack == "megatron-core":
+    if kernels.has_weight_buffer(job):
         apart = (job.ep > 1) * mine.in_experts
         most = np.maximum(apart, mine.parameters - apart)
         moved = most * job.element_bytes / pipeline.virtual_stages(job)
@@ -177,8 +177,7 @@ def _routers_leftovers(job: Job, stage: Num, mine: Share) -> Num:
     that input's gradient."""
     if not job.model.num_experts:
         return 0
-    chunk_layers = pipeline.layers_on(job, stage) / pipeline.virtual_stages(job)
-    rerun = mine.expert_layers * recomputed_fraction(job, chunk_layers)
+    rerun = mine.expert_layers * recomputed_fraction(job, pipeline.chunk_layers(job, stage))
     if job.training.recompute_method == "uniform":
         rerun = rerun / job.training.recompute_num_layers
     return rerun * hidden_states(job) * (2 * job.element_bytes)

@@ -63,7 +63,7 @@ def separate_tensors(job: Job, share: Share) -> Iterator[tuple[Num, Num]]:
     """The state that is not in a flat buffer: each size of tensor, and how many there are of it."""
     training = job.training
     copies: dict[int, Num] = defaultdict(float)  # of each matrix, by the bytes of an element
-    if not (job.layout.use_distributed_optimizer and job.stack == "megatron-core"):
+    if not kernels.has_weight_buffer(job):
         copies[job.element_bytes] += 1
     if not kernels.has_gradient_buffer(job):
         copies[job.element_bytes] += 1

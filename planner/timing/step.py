@@ -43,7 +43,7 @@ def step_parts(job: Job, cluster: Cluster) -> Seconds:
         return {name: seconds * cluster.step_factor for name, seconds in parts.items()}
     stage = pipeline.peak_stages(job, job.dimensions)
     mine, chunks = share(job, stage), pipeline.virtual_stages(job)
-    rerun = recomputed_fraction(job, pipeline.layers_on(job, stage) / chunks)
+    rerun = recomputed_fraction(job, pipeline.chunk_layers(job, stage))
     busy, waiting = _layers(job, cluster, mine, rerun)
     head = _on_device(cluster, compute.head(job, cluster.device), 0) * (
         1 + (job.model.mtp_num_layers or 0)
