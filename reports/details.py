@@ -14,7 +14,6 @@ from reports import wording
 from reports.page import Detail, Tone
 from reports.records import TrialRecord
 from reports.redact import Redactor
-from reports.wording import evidence_in_words
 
 AMPLE_ROOM = 4000
 CHARACTERS_A_STAGE = 200
@@ -77,7 +76,7 @@ def _facts(trial: TrialRecord, redact: Redactor, room: int) -> Iterator[tuple[st
     if not trial.passed:
         yield "Outcome", f"It {wording.outcome_in_words(result)}."
     yield "Cause", log_lines([result.reason], redact, room // 4)[0]
-    yield "Evidence", evidence_in_words(result.evidence)
+    yield "Evidence", wording.evidence_in_words(result.evidence)
     yield from job_facts(job, trial.parameters)
     yield "Predicted peak", format_mib(trial.predicted_peak_mib)
     if result.measured_peak_mib:

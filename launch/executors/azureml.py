@@ -24,7 +24,8 @@ from planner.errors import InputError
 
 RUNNING = ("Running", "Finalizing", "CancelRequested")
 STUCK = ("NotResponding", "Paused")
-ENDED = ("Completed", "Failed", "Canceled", *STUCK)
+FINISHED = ("Completed", "Failed", "Canceled")
+ENDED = (*FINISHED, *STUCK)
 
 
 class AzureMLExecutor(ScheduledExecutor[AzureMLConfig]):
@@ -113,7 +114,7 @@ class AzureMLExecutor(ScheduledExecutor[AzureMLConfig]):
 
     def _stop(self, trial: TrialFolder, name: str) -> None:
         job = self._ask(name)
-        if job and (job.status in STUCK or job.status not in (*ENDED, "CancelRequested")):
+        if job and job.status not in (*FINISHED, "CancelRequested"):
             try:
                 with _translated():
                     self.client.jobs.begin_cancel(name, polling=False)
